@@ -1,0 +1,1 @@
+"""Write a distributed PyTorch test once and run it on every rank."""

@@ -1,0 +1,3 @@
+from everyrank._frontends.cli.main import main
+
+raise SystemExit(main())

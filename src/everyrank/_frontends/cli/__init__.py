@@ -1,0 +1,1 @@
+"""The `everyrank` command, one module for each subcommand."""

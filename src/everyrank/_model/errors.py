@@ -1,0 +1,40 @@
+"""Every error that everyrank raises."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+from unittest import SkipTest
+
+if TYPE_CHECKING:
+    from everyrank._model.findings import Finding
+    from everyrank._model.outcomes import Outcome
+
+
+class UsageError(Exception):
+    """everyrank was asked for something that makes no sense. The message names the fix."""
+
+
+class WorldError(Exception):
+    """A job did not pass on every rank. The message is the report."""
+
+    def __init__(self, message: str, outcomes: Sequence[Outcome] = (), findings: Sequence[Finding] = ()):
+        super().__init__(message)
+        self.outcomes = tuple(outcomes)
+        self.findings = tuple(findings)
+
+
+class RankFailedError(WorldError):
+    """A rank raised an exception, which is this error's ``__cause__``, or the checker found an error."""
+
+
+class RankCrashedError(WorldError):
+    """A rank's process ended before it had finished."""
+
+
+class WorldTimeoutError(WorldError):
+    """The ranks had not finished at the deadline."""
+
+
+class WorldSkipped(WorldError, SkipTest):
+    """A rank skipped, or this machine lacks the device or the backend. A test that lets it out is skipped."""

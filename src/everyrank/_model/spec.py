@@ -1,0 +1,33 @@
+"""The world that a job asks for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class WorldSpec:
+    """One world, with every choice made. `options.py` checks what users give."""
+
+    size: int = 2
+    device: str = "cpu"
+    backend: str = "gloo"
+    engine: str | None = None
+    """None is `fork` where that is safe, and `spawn` elsewhere."""
+    timeout: float = 300.0
+    check: str = "default"
+    ignore: tuple[str, ...] = ()
+    """Codes of findings to leave out."""
+    init: bool = True
+    env: Mapping[str, str] = field(default_factory=dict)
+    nodes: int = 1
+    same_seed: bool = False
+    share_devices: bool = False
+    seed: int = 0
+    hash_seeds: int = 1
+    require: bool = False
+
+    @property
+    def local_size(self) -> int:
+        return self.size // self.nodes

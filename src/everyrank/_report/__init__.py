@@ -1,0 +1,1 @@
+"""Turns verdicts into text. Nothing here decides anything."""

@@ -1,0 +1,1 @@
+"""Runs one job on its ranks, and decides the verdict."""
