@@ -1,0 +1,78 @@
+"""What a world holds while its ranks live: devices, and whatever its backend needs set up."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from everyrank._model.errors import WorldSkipped
+from everyrank._model.spec import WorldSpec
+from everyrank._platform.backends import backend_of
+from everyrank._platform.devices import CPU, device_of
+from everyrank._platform.leases import lease
+from everyrank._platform.needs import missing
+from everyrank._platform.probes import survey_device, visibility
+
+# Tells a rank, and what it starts, which devices are already leased on its behalf.
+_LEASED = "EVERYRANK_LEASED_{}"
+_LOOPBACK = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
+_INTERFACES = ("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+
+
+@dataclass(frozen=True)
+class Reservation:
+    env: dict[str, str]
+    """Variables for every rank. The world's own `env` goes on top."""
+    indices: tuple[int | None, ...]
+    """Each rank's device index, as the rank sees it. None on the CPU."""
+
+
+@contextmanager
+def reserve(spec: WorldSpec, *, loopback: bool = True) -> Iterator[Reservation]:
+    """Wait for the world's devices and hold them. Pass ``loopback=False`` for a world that spans machines."""
+    if reason := missing(spec):
+        raise WorldSkipped(reason)
+    defaults = dict.fromkeys(_INTERFACES, _LOOPBACK) if loopback and _LOOPBACK else {}
+    if spec.device == CPU.name:
+        defaults["ACCELERATE_USE_CPU"] = "true"  # Without it, Accelerate reports a world of one.
+    env = {name: os.environ.get(name, value) for name, value in defaults.items()}
+    indices: tuple[int | None, ...] = (None,) * spec.size
+    with ExitStack() as stack:
+        if spec.device != CPU.name:
+            devices = stack.enter_context(_devices(spec))
+            env.update(devices.env)
+            indices = devices.indices
+        if environment := backend_of(spec.backend).environment:
+            env.update(stack.enter_context(environment()))
+        yield Reservation({name: value for name, value in env.items() if name not in spec.env}, indices)
+
+
+@contextmanager
+def _devices(spec: WorldSpec) -> Iterator[Reservation]:
+    row = device_of(spec.device)
+    count = survey_device(spec.device, spec.env).count
+    variables = visibility(row, spec.env)
+    # A device goes by its entry in the variable, which is the same in every process; its index is not.
+    listed = [entry.strip() for entry in next(iter(variables.values()), "").split(",") if entry.strip()]
+    narrowable = not listed or len(set(listed[:count])) == count
+    names = listed[:count] if listed and narrowable else [str(index) for index in range(count)]
+    needed = min(spec.size, count)
+    marker = _LEASED.format(row.torch_type.upper())
+
+    with ExitStack() as stack:
+        if inherited := os.environ.get(marker):
+            # Waiting here could be waiting for our own supervisor, which waits for us.
+            chosen = sorted(names, key=lambda name: name not in inherited.split(","))[:needed]
+        else:
+            chosen = stack.enter_context(lease(row.torch_type, names, needed))
+        env = {marker: ",".join(chosen)}
+        if row.visible and narrowable and not spec.env.keys() & set(row.visible):
+            # Then `cuda:{LOCAL_RANK}` is the rank's own device, as it is under torchrun.
+            env.update(dict.fromkeys([row.visible[0], *variables], ",".join(chosen)))
+            seen = list(range(needed))
+        else:
+            seen = [names.index(name) for name in chosen]
+        yield Reservation(env, tuple(seen[rank % needed] for rank in range(spec.size)))
