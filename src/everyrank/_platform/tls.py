@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import mmap
+import os
 import shutil
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -19,6 +21,7 @@ from everyrank._model.errors import UsageError
 _PREFIX = "GLOO_DEVICE_TRANSPORT_TCP_TLS"
 # gloo is not linked against OpenSSL. It loads the first of these that it finds.
 _LIBSSL = ("libssl.so", "libssl.so.1.1")
+_CHOSEN = 3
 _NO_OPENSSL = "the openssl command, which makes the certificate, is not on PATH"
 
 
@@ -46,6 +49,29 @@ def environment() -> Iterator[dict[str, str]]:
             # Self-signed, and the only authority: ranks trust nobody who lacks this run's key.
             f"{_PREFIX}_CA_FILE": str(certificate),
         }
+
+
+def insist() -> None:
+    """In a rank: refuse to go on if gloo would ignore `environment`, and so run without TLS."""
+    import torch.distributed as dist
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # Of forking with threads.
+        child = os.fork()
+    if child == 0:
+        # Only a gloo that has already chosen its transport accepts one that does not exist.
+        try:
+            os.environ["GLOO_DEVICE_TRANSPORT"] = "NONE"
+            dist.ProcessGroupGloo.create_device(interface="lo")
+            os._exit(_CHOSEN)
+        finally:
+            os._exit(0)
+    if os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == _CHOSEN:
+        raise UsageError(
+            "gloo-tls would run without TLS: gloo keeps the transport of its first group, and this rank's "
+            "process has had one, or was forked from one that had. Make no group at import time, or use "
+            "engine='spawn' if the group was made by the calling script."
+        )
 
 
 @cache
