@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import Any, Protocol
 
 from everyrank._model.errors import UsageError
 from everyrank._model.names import unknown
 from everyrank._model.spec import WorldSpec
 from everyrank._platform.abilities import COMMON_DTYPES, OPS
-from everyrank._platform.backends import backend_of, members, paired
-from everyrank._platform.devices import aliases, device_of
+from everyrank._platform.backends import backend_names, members, paired
+from everyrank._platform.devices import aliases, device_names
 from everyrank._platform.needs import lacks
 
 KEYWORDS = {
@@ -19,6 +20,8 @@ KEYWORDS = {
     "ranks_xfail": ("reason", "device", "backend", "raises", "strict", "run"),
     "ranks_need": ("ops", "dtypes"),
 }
+# Real devices and backends whose names could be taken for slips of ours.
+_LOOKALIKES = {"npu", "tpu", "ipu", "gcu", "supa", "ccl", "cncl", "eccl", "mccl", "oneccl", "simccl", "ncclx"}
 _SAME_OP = {"all_gather_single": "all_gather_into_tensor", "reduce_scatter_single": "reduce_scatter_tensor"}
 
 
@@ -101,17 +104,23 @@ def _listed(mark: Mark, key: str) -> list[Any]:
 
 def _matches(mark: Mark, spec: WorldSpec) -> bool:
     devices, backends = _listed(mark, "device"), _listed(mark, "backend")
-    for key, names, check in (("device", devices, device_of), ("backend", backends, backend_of)):
-        for name in names:
-            if not isinstance(name, str) or name == "auto":
-                raise UsageError(f"{mark.name} takes the name of a {key}, or a list of names, not {name!r}.")
-            try:
-                check(name)
-            except UsageError as error:
-                raise UsageError(f"{mark.name}: {error}") from None
+    for name in devices:
+        _check_name(mark, "device", name, device_names())
+    for name in backends:
+        _check_name(mark, "backend", name, backend_names())
     return (not devices or not aliases(spec.device).isdisjoint(devices)) and (
         not backends or not _backend_aliases(spec).isdisjoint(backends)
     )
+
+
+def _check_name(mark: Mark, key: str, name: object, known: list[str]) -> None:
+    """A test may mention a vendor whose package is not installed here, so only a near miss is refused."""
+    if not isinstance(name, str) or name in ("", "auto") or (key == "device" and ":" in name):
+        raise UsageError(f"{mark.name} takes the name of a {key}, or a list of names, not {name!r}.")
+    if "," in name and ":" not in name:
+        raise UsageError(f"{mark.name} takes several {key}s as a list, not as {name!r}.")
+    if name not in known and name not in _LOOKALIKES and get_close_matches(name.lower(), known, n=1):
+        raise UsageError(f"{mark.name}: {unknown(key, name, known)}")
 
 
 def _backend_aliases(spec: WorldSpec) -> set[str]:

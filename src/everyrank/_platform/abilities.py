@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from everyrank._platform import build
+from collections.abc import Callable
+from functools import cache
+
+from everyrank._platform import build, throwaway
+from everyrank._platform.network import loopback_defaults
 
 _TO_ONE_PEER = frozenset(
     {"send", "recv", "isend", "irecv", "batch_isend_irecv", "send_object_list", "recv_object_list"}
@@ -45,11 +49,46 @@ MPI_OPS = OPS - _COALESCED - {"monitored_barrier"}
 
 
 def gloo_ops(device: str) -> frozenset[str]:
-    if device not in ("cpu", "cuda"):
-        return frozenset(op for op in OPS if "object" in op or "barrier" in op)
-    ops = OPS
-    if build.release() < (2, 8):
-        ops -= {"reduce_scatter", "all_to_all"}
+    if device == "cpu":
+        return OPS - _not_yet_in_gloo()
     if device == "cuda":
-        ops -= {"send", "recv", "isend", "irecv", "batch_isend_irecv"} | _COALESCED
-    return ops
+        on_the_cpu_only = {"send", "recv", "isend", "irecv", "batch_isend_irecv", "all_gather_coalesced"}
+        return OPS - _not_yet_in_gloo() - on_the_cpu_only
+    return frozenset(op for op in OPS if "object" in op or "barrier" in op)
+
+
+def gloo_dtypes(device: str) -> frozenset[str]:
+    return COMMON_DTYPES - _not_yet_in_gloo()
+
+
+@cache
+def _not_yet_in_gloo() -> frozenset[str]:
+    """torch 2.6 lacks these and 2.13 has them. For the releases between, gloo itself is asked."""
+    if build.release() >= (2, 13):
+        return frozenset()
+    try:
+        return frozenset(throwaway.ask(try_gloo, "", loopback_defaults()))
+    except throwaway.NoAnswer:
+        return frozenset()  # The test then runs, and shows what is wrong.
+
+
+def try_gloo(_: str) -> list[str]:
+    """Which of gloo's later additions a group of one refuses."""
+    import torch
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    x = torch.ones(2)
+    trials: dict[str, Callable[[], object]] = {
+        "reduce_scatter": lambda: dist.reduce_scatter(x.clone(), [x]),
+        "all_to_all": lambda: dist.all_to_all([x.clone()], [x]),
+        "complex64": lambda: dist.broadcast(x.to(torch.complex64), 0),
+        "complex128": lambda: dist.broadcast(x.to(torch.complex128), 0),
+    }
+    refused = []
+    for name, trial in trials.items():
+        try:
+            trial()
+        except RuntimeError:
+            refused.append(name)
+    return refused

@@ -4,28 +4,16 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 
 from everyrank._model.errors import UsageError
 from everyrank._model.names import unknown
-from everyrank._platform import abilities, vendors
+from everyrank._platform import abilities, tls, vendors
 from everyrank._platform.devices import device_of
 from everyrank._platform.rows import Backend
 
-GLOO = Backend("gloo", devices=("cpu", "cuda"), ops=abilities.gloo_ops, dtypes=abilities.COMMON_DTYPES)
-
-
-def _probe_tls() -> str | None:
-    from everyrank._platform import tls
-
-    return tls.probe()
-
-
-def _tls_environment() -> AbstractContextManager[Mapping[str, str]]:
-    from everyrank._platform import tls
-
-    return tls.environment()
+GLOO = Backend("gloo", devices=("cpu", "cuda"), ops=abilities.gloo_ops, dtypes=abilities.gloo_dtypes)
 
 
 def _describe_nccl() -> str:
@@ -43,8 +31,9 @@ _BUILT_IN = {
             "gloo-tls",
             devices=GLOO.devices,
             torch_name="gloo",
-            probe=_probe_tls,
-            environment=_tls_environment,
+            load=tls.insist,
+            probe=tls.probe,
+            environment=tls.environment,
             ops=GLOO.ops,
             dtypes=GLOO.dtypes,
         ),

@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -66,24 +66,25 @@ def _has_queue(kind: str) -> bool:
 
 
 def _choose(kind: str, mine: _Holdings, candidates: Sequence[str], needed: int) -> list[str]:
-    in_use = set(mine.locks)
+    def held(names: Sequence[str]) -> int:
+        return sum(name in mine.locks for name in names)
 
-    def gather(wanted: Collection[str], among: Sequence[str], enough: int) -> bool:
-        for name in among:
-            lacking = name in wanted or sum(other in mine.locks for other in among) < enough
-            if lacking and name not in mine.locks and (release := try_lock(f"{kind} device {name}")):
+    def take(names: Sequence[str], enough: int) -> bool:
+        for name in names:
+            if held(names) < enough and (release := try_lock(f"{kind} device {name}")):
                 mine.locks[name] = release
-        return mine.locks.keys() >= set(wanted) and sum(name in mine.locks for name in among) >= enough
+        return held(names) >= enough
 
     # A process never waits for itself: a world inside a world takes free devices, and then the outer one's.
+    in_use = list(mine.locks)
     if in_use and not _has_queue(kind):
-        gather((), [name for name in candidates if name not in in_use], needed)
-    if sum(name in mine.locks for name in candidates) < needed:
+        take([name for name in candidates if name not in in_use], needed)
+    if held(candidates) < needed:
         # Two processes that each kept their devices while waiting for more would wait for ever.
         while mine.locks:
             mine.locks.popitem()[1]()
         with _first_in_queue(kind) as pause:
-            while not (gather(in_use, sorted(in_use), 0) and gather((), candidates, needed)):
+            while not (take(in_use, len(in_use)) and take(candidates, needed)):
                 pause()
     best = sorted((name for name in candidates if name in mine.locks), key=mine.users.__getitem__)[:needed]
     return [name for name in candidates if name in best]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -14,12 +13,11 @@ from everyrank._platform.backends import backend_of
 from everyrank._platform.devices import CPU, device_of
 from everyrank._platform.leases import lease
 from everyrank._platform.needs import missing
+from everyrank._platform.network import loopback_defaults
 from everyrank._platform.probes import survey_device, visibility
 
 # Tells a rank, and what it starts, which devices are already leased on its behalf.
 _LEASED = "EVERYRANK_LEASED_{}"
-_LOOPBACK = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
-_INTERFACES = ("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 
 
 @dataclass(frozen=True)
@@ -35,10 +33,10 @@ def reserve(spec: WorldSpec, *, loopback: bool = True) -> Iterator[Reservation]:
     """Wait for the world's devices and hold them. Pass ``loopback=False`` for a world that spans machines."""
     if reason := missing(spec):
         raise WorldSkipped(reason)
-    defaults = dict.fromkeys(_INTERFACES, _LOOPBACK) if loopback and _LOOPBACK else {}
+    env = loopback_defaults() if loopback else {}
     if spec.device == CPU.name:
-        defaults["ACCELERATE_USE_CPU"] = "true"  # Without it, Accelerate reports a world of one.
-    env = {name: os.environ.get(name, value) for name, value in defaults.items()}
+        # Without this, Accelerate reports a world of one.
+        env["ACCELERATE_USE_CPU"] = os.environ.get("ACCELERATE_USE_CPU", "true")
     indices: tuple[int | None, ...] = (None,) * spec.size
     with ExitStack() as stack:
         if spec.device != CPU.name:
