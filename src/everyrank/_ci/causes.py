@@ -1,0 +1,92 @@
+"""What a failure's text says about its cause."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from dataclasses import dataclass, field
+
+_HEADLINE = 300
+_SEARCHED = 100_000
+"""How much of a failure's text is read, from its end, where the exception is."""
+
+_PHASE = re.compile(r'failed on (?:setup|teardown) with "(.*?)"?$', re.DOTALL)
+_RAISED = re.compile(r"(?:\w+\.)*\w*(?:Error|Exception|Exit|Interrupt)\w*(?::|$)")
+_TRACEBACK = "Traceback (most recent call last):"
+_ESCAPES = re.compile(r"(?:\x1b|#x1B)\[[0-9;]*m")
+_CODES_OWN = re.compile(
+    r"\b(?:Assertion|Attribute|Import|Key|ModuleNotFound|Name|Syntax|Type)Error\b|\bFailed: |^assert\b"
+)
+
+_MACHINE = {
+    "port": re.compile(r"address already in use|EADDRINUSE", re.IGNORECASE),
+    "out of memory": re.compile(
+        r"\b(?:OutOf)?MemoryError\b|\b(?:CUDA|HIP|XPU|MPS|CUDA error:|MPS backend) out of memory"
+        r"|Cannot allocate memory|can't allocate memory|std::bad_alloc"
+    ),
+    "full disk": re.compile(r"No space left on device|Disk quota exceeded"),
+    "lost runner": re.compile(r"\[lost-node\]"),
+}
+
+_IN_PATH = r"""[^\s'"),:]"""
+_TEMPORARY = r"(?:/private)?/(?:tmp|var/tmp|var/folders|dev/shm)/|[A-Za-z]:\\\S*?\\Temp\\|/\S*?/pytest-of-"
+_HOST = r"(?:\d{1,3}(?:\.\d{1,3}){3}|localhost|[a-z][\w-]*(?:\.[\w-]+)+(?<!\.py)(?<!\.cc)(?<!\.cpp))"
+_VARYING = [
+    (re.compile(pattern, re.IGNORECASE), standin)
+    for pattern, standin in (
+        (rf"(?<![\w.])(?:{_TEMPORARY}){_IN_PATH}*", "<temporary path>"),
+        (r"\b0x[0-9a-f]{6,}\b", "<address>"),
+        (r"\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b|\b[0-9a-f]{32}\b", "<id>"),
+        (rf"\[[0-9a-f.]*:[0-9a-f:.]*:[0-9a-f:.]*\]:\d+|\[?\b{_HOST}\]?:\d{{4,5}}\b", "<host>:<port>"),
+        (rf"""\((['"]?)(?:{_HOST}|::1?)\1, \d+\)""", "<host>:<port>"),
+        (r"(?<=://)[\w.-]+:\d+", "<host>:<port>"),
+        (r"\b\d{1,3}(?:\.\d{1,3}){3}\b", "<host>"),
+        (r"\b(port|pid|process)\b[ =:]{1,2}\d+", r"\1 <number>"),
+        (r"\branks? \d+(?:(?:-|, )\d+)*", "rank <number>"),
+        (r"\bgw\d+\b", "<worker>"),
+        (r"\b\d+(?:\.\d+)? ?(ms|s|seconds|bytes|[KMG]iB)\b", r"<number> \1"),
+    )
+]
+
+
+@dataclass(frozen=True)
+class Cause:
+    headline: str
+    """One line, as it was written."""
+    key: str
+    """The headline without what changes from run to run. Failures with one key are one group."""
+    infrastructure: str = ""
+    """The kind of trouble, where the machine is at fault and not the code."""
+    text: str = field(default="", repr=False, compare=False)
+
+    @property
+    def signature(self) -> str:
+        """Blind to numbers too: a flaky test misses its tolerance by another amount each time."""
+        shape = re.sub(r"[-+]?\d+(?:\.\d*)?(?:e[-+]?\d+)?", "0", self.key)
+        return hashlib.sha256(shape.encode(errors="replace")).hexdigest()[:16]
+
+
+def cause_of(message: str, text: str) -> Cause:
+    headline = _headline(_ESCAPES.sub("", message[:_SEARCHED]), _ESCAPES.sub("", text[-_SEARCHED:]))
+    # Only the exception's own line counts. A test's source, or its assertion, may well speak of memory.
+    kinds = (kind for kind, sign in _MACHINE.items() if sign.search(headline))
+    infrastructure = "" if _CODES_OWN.search(headline) else next(kinds, "")
+    key = headline[: 3 * _HEADLINE]
+    for pattern, standin in _VARYING:
+        key = pattern.sub(standin, key)
+    return Cause(headline[:_HEADLINE], key[:_HEADLINE], infrastructure, text)
+
+
+def _headline(message: str, text: str) -> str:
+    if phase := _PHASE.match(message):
+        message = phase[1]
+    lines = text.splitlines()
+    raised = [line[1:].strip() for line in lines if line.startswith("E ")]
+    said = [line.strip() for line in message.splitlines() if line.strip()]
+    # mp.spawn and torch's harness wrap a child's traceback, whose last exception is the one that matters.
+    if not said or message == "collection failure" or _TRACEBACK in raised:
+        candidates = raised or [line.strip() for line in lines if line.strip()]
+        inner = [line for line in candidates if _RAISED.match(line)]
+        said = inner[-1:] or said or candidates[-1:] or ["(no message)"]
+    # A line that ends in a colon says nothing without the next.
+    return " ".join(said[: 2 if said[0].endswith(":") else 1])

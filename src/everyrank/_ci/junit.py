@@ -1,0 +1,247 @@
+"""Reads JUnit XML. What is wrong with a file is part of what is read, so it is never taken for a pass."""
+
+from __future__ import annotations
+
+import codecs
+import math
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import cast
+from xml.etree.ElementTree import Element, ParseError
+from xml.parsers.expat import errors as expat
+
+import junitparser
+from defusedxml import DefusedXmlException
+from defusedxml.ElementTree import fromstring
+from junitparser.junitparser import FinalResult
+
+from everyrank._ci.causes import Cause, cause_of
+
+MAX_BYTES = 256 * 2**20
+PROPERTY = "everyrank."
+"""The prefix of what our plugin says about a run in its suite's properties."""
+
+_CUT_SHORT = {
+    expat.codes[message]
+    for message in (
+        expat.XML_ERROR_NO_ELEMENTS,
+        expat.XML_ERROR_UNCLOSED_TOKEN,
+        expat.XML_ERROR_PARTIAL_CHAR,
+        expat.XML_ERROR_UNCLOSED_CDATA_SECTION,
+    )
+}
+_TAGS = {"testsuites", "testsuite", "testcase", "failure", "error", "skipped"}
+_NOT_XML = re.compile("[^\t\n\r\x20-\x7e\x80-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
+_STOPS = {
+    "2": "was interrupted",
+    "3": "had an internal error",
+    "4": "was used wrongly",
+    "5": "found no tests",
+}
+
+
+@dataclass
+class Result:
+    """One test's last attempt in one run."""
+
+    attempts: int = 1
+    causes: list[Cause] = field(default_factory=list)
+    skipped: bool = False
+    seconds: float = 0.0
+
+    @property
+    def passed(self) -> bool:
+        return not self.causes and not self.skipped
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """One run of pytest."""
+
+    file: str
+    job: str = ""
+    """Empty when nothing says which environment this was."""
+    shard: tuple[int, int] | None = None
+    split: str = ""
+    """A digest of how the tests were divided, which all shards of a job must share."""
+    started: float = 0.0
+    results: dict[str, Result] = field(default_factory=dict)
+    skipped_files: tuple[str, ...] = ()
+    problem: str = ""
+    """Why results may be missing from it."""
+
+
+class _Unreadable(Exception):
+    pass
+
+
+def junit_id(nodeid: str) -> str:
+    """The name under which pytest writes a test to JUnit XML: ``tests.test_a.TestB::test_c[1]``."""
+    path, _, rest = nodeid.partition("::")
+    names, bracket, parameters = rest.partition("[")
+    *classes, name = [path.replace("/", ".").removesuffix(".py"), *filter(None, names.split("::"))]
+    name = _NOT_XML.sub(_escaped, name + bracket + parameters)
+    return f"{'.'.join(classes)}::{name}".removeprefix("::")
+
+
+def _escaped(match: re.Match[str]) -> str:
+    code = ord(match[0])
+    return f"#x{code:02X}" if code <= 0xFF else f"#x{code:04X}"
+
+
+def read(paths: Iterable[Path]) -> list[Run]:
+    """The runs in these files and folders, oldest first."""
+    runs: list[Run] = []
+    seen = set()
+    for path in paths:
+        files = sorted(_xml_files(path)) if path.is_dir() else [path]
+        if not files:
+            runs.append(Run(str(path), problem="holds no .xml file"))
+        for file in files:
+            if (real := os.path.realpath(file)) not in seen:
+                seen.add(real)
+                runs += _read_file(file)
+    return sorted(runs, key=lambda run: run.started)
+
+
+def _xml_files(folder: Path) -> Iterator[Path]:
+    return (path for path in folder.rglob("*") if path.suffix.lower() == ".xml" and not path.is_dir())
+
+
+def _read_file(path: Path) -> list[Run]:
+    try:
+        root = _parse(path)
+        if root.tag not in ("testsuites", "testsuite"):
+            raise _Unreadable(f"is not JUnit XML: it starts with <{root.tag[:40]}>, not <testsuites>")
+        suites = junitparser.JUnitXml.fromroot(cast(junitparser.Element, root))
+        runs = [_run(str(path), suite) for suite in suites]
+        # Every failure in the file must be one that was read, whatever shape another tool gave it.
+        failures = sum(1 for tag in ("failure", "error") for _ in root.iter(tag))
+        if failures > sum(len(result.causes) for run in runs for result in run.results.values()):
+            raise _Unreadable("has a <failure> or an <error> that belongs to no test")
+    except _Unreadable as error:
+        return [Run(str(path), problem=str(error))]
+    except RecursionError:
+        return [Run(str(path), problem="is nested too deeply to be JUnit XML")]
+    return runs or [Run(str(path), problem="holds no tests")]
+
+
+def _parse(path: Path) -> Element:
+    try:
+        with path.open("rb") as file:
+            data = b"" if (large := path.stat().st_size > MAX_BYTES) else file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise _Unreadable(f"cannot be read: {error.strerror}") from None
+    if large or len(data) > MAX_BYTES:
+        raise _Unreadable(f"is larger than {MAX_BYTES >> 20} MiB: use more shards, or junit_logging = no")
+    try:
+        # A tool that converts a file to UTF-16 leaves its declaration saying UTF-8.
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = (data.decode("utf-16") if wide else data.removeprefix(codecs.BOM_UTF8)).strip()
+        if not text:
+            raise _Unreadable("is empty")
+        root: Element = fromstring(text, forbid_dtd=True)
+    except DefusedXmlException:
+        raise _Unreadable("declares a DTD or entities, which JUnit XML never needs") from None
+    except ParseError as error:
+        fault = "is cut short" if error.code in _CUT_SHORT else "is not well-formed XML"
+        raise _Unreadable(f"{fault} ({error})") from None
+    except (LookupError, ValueError) as error:
+        raise _Unreadable(f"is not in an encoding that can be read ({error})") from None
+    for element in root.iter():
+        if element.tag not in _TAGS and (plain := element.tag.rpartition("}")[2].lower()) in _TAGS:
+            element.tag = plain
+    return root
+
+
+def _run(file: str, suite: junitparser.TestSuite) -> Run:
+    said = {
+        one.name.removeprefix(PROPERTY): one.value or ""
+        for one in suite.properties()  # type: ignore[no-untyped-call]
+        if (one.name or "").startswith(PROPERTY)
+    }
+    results: dict[str, Result] = {}
+    skipped_files = []
+    interrupted = False
+    uncollected = 0
+    prefix = said.get("prefix", "")
+    for case in suite:
+        entries = case.result
+        if not case.name and not entries:
+            interrupted = True  # pytest names a testcase only when the test has ended.
+            continue
+        classname = (case.classname or "").removeprefix(prefix).removeprefix("." if prefix else "")
+        test = f"{classname}::{case.name or '(no name)'}".removeprefix("::")
+        if [entry.message for entry in entries] == ["collection skipped"]:
+            skipped_files.append(test.replace("::", "."))
+            continue
+        uncollected += any(entry.message == "collection failure" for entry in entries)
+        interrupted |= test == "pytest::internal"
+        _add(results, test, case, entries)
+
+    status = said.get("status", "0")
+    failed = any(result.causes for result in results.values())
+    problem = ""
+    if uncollected and uncollected == len(results):
+        problem = "is from a run that stopped at errors in collection, so no test ran"
+    elif interrupted or status not in ("0", "1"):
+        problem = f"is from a run in which pytest {_STOPS.get(status, 'stopped early')}"
+    elif said.get("unrun", "0") != "0":
+        problem = f"is from a run that stopped before {said['unrun']} of its tests"
+    elif not results and "status" not in said:
+        problem = "holds no tests"
+    elif not failed and status == "1":
+        problem = "shows no failure, but pytest exited with 1: see the job's log (a coverage limit?)"
+    elif not failed and _number(suite, "failures") + _number(suite, "errors"):
+        problem = "counts failures in its header, but lists none"
+    shard = re.fullmatch(r"([1-9]\d{0,3})/([1-9]\d{0,3})", said.get("shard", ""))
+    return Run(
+        file,
+        said.get("job") or ("" if suite.name in (None, "pytest") else suite.name),
+        (int(shard[1]), int(shard[2])) if shard else None,
+        said.get("split", ""),
+        _time(suite.timestamp),
+        results,
+        tuple(skipped_files),
+        problem,
+    )
+
+
+def _add(
+    results: dict[str, Result], test: str, case: junitparser.TestCase, entries: list[FinalResult]
+) -> None:
+    """pytest-rerunfailures leaves an empty testcase for each failed attempt, and then the real one.
+
+    A failure followed by an error in teardown is two testcases as well. So a later testcase replaces an
+    earlier one that looks passed, and never one that failed.
+    """
+    result = results.get(test)
+    if result is None:
+        result = results[test] = Result()
+    elif result.passed:
+        result.attempts += 1
+    result.seconds = _number(case, "time")
+    for entry in entries:
+        if isinstance(entry, junitparser.Skipped):
+            result.skipped = True
+        else:
+            result.causes.append(cause_of(entry.message or "", entry.text or ""))
+
+
+def _number(element: junitparser.Element, name: str) -> float:
+    try:
+        number = float(getattr(element, name) or 0)
+    except ValueError:
+        return 0.0
+    return number if math.isfinite(number) and number > 0 else 0.0
+
+
+def _time(stamp: str | None) -> float:
+    try:
+        return datetime.fromisoformat(stamp or "").timestamp()
+    except (ValueError, OverflowError, OSError):
+        return 0.0

@@ -1,0 +1,186 @@
+"""Sorts failures into new, already broken, flaky and infrastructure. Whatever nothing excuses is new."""
+
+from __future__ import annotations
+
+import enum
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+from everyrank._ci.causes import Cause
+from everyrank._ci.gaps import Gap, find_gaps
+from everyrank._ci.history import PASSED, RERUN, Flip, Flips, record
+from everyrank._ci.junit import Result, Run
+from everyrank._model.errors import UsageError
+
+
+class Kind(str, enum.Enum):
+    NEW = "new"
+    BROKEN = "broken"
+    FLAKY = "flaky"
+    INFRASTRUCTURE = "infrastructure"
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: Kind
+    job: str
+    test: str
+    cause: Cause | None
+    """None for a failed attempt that left no text."""
+    why: str = ""
+
+
+@dataclass(frozen=True)
+class Triage:
+    failures: tuple[Failure, ...]
+    gaps: tuple[Gap, ...]
+    notes: tuple[str, ...]
+    passed: int
+    skipped: int
+
+    @property
+    def blocks(self) -> bool:
+        return bool(self.gaps) or any(failure.kind is Kind.NEW for failure in self.failures)
+
+
+@dataclass
+class _Record:
+    """All that the runs of one job say about one test."""
+
+    failed: list[tuple[Run, Result]] = field(default_factory=list)
+    passed: list[tuple[Run, Result]] = field(default_factory=list)
+    passed_on_rerun: bool = False
+
+    @property
+    def causes(self) -> list[Cause]:
+        """The code's faults before the machine's, which must not hide them."""
+        causes = (cause for _, result in self.failed for cause in result.causes)
+        return sorted(causes, key=lambda cause: bool(cause.infrastructure))
+
+
+_Records = dict[tuple[str, str], _Record]
+
+
+def triage(
+    runs: Sequence[Run],
+    base: Sequence[Run] = (),
+    planned: Mapping[str, Sequence[str]] | None = None,
+    history: Path | None = None,
+    commit: str = "",
+) -> Triage:
+    """Also adds the runs to the history. A base or a history that cannot be read excuses nothing."""
+    now, before = _gather(runs), _gather(base)
+    notes = _remarks(runs, base)
+    flips: Flips = {}
+    if history is not None:
+        try:
+            flips = record(history, commit, _outcomes(now))
+        except UsageError as error:
+            notes.append(f"{error} It was left as it is, and excuses no failure.")
+    failures = []
+    for job, test in sorted(key for key, seen in now.items() if seen.failed or seen.passed_on_rerun):
+        seen = now[job, test]
+        # Results from before the jobs had names still serve as a base.
+        on_base = before.get((job, test)) or before.get(("", test)) or _Record()
+        kind, why = _judge(seen, on_base, flips.get((job, test), []), commit)
+        failures.append(Failure(kind, job, test, next(iter(seen.causes), None), why))
+    skipped = sum(not seen.passed and not seen.failed for seen in now.values())
+    gaps = find_gaps(runs, planned or {})
+    return Triage(tuple(failures), tuple(gaps), tuple(notes), len(now) - len(failures) - skipped, skipped)
+
+
+def _gather(runs: Sequence[Run]) -> _Records:
+    records: _Records = defaultdict(_Record)
+    for run in runs:
+        for test, result in run.results.items():
+            seen = records[run.job, test]
+            if result.causes:
+                seen.failed.append((run, result))
+            elif result.passed:
+                seen.passed.append((run, result))
+    repeats = cache(_repeats)
+    for seen in records.values():
+        if seen.failed:
+            seen.passed_on_rerun = all(
+                any(repeats(first, second) for second, _ in seen.passed) for first, _ in seen.failed
+            )
+        else:
+            seen.passed_on_rerun = any(result.attempts > 1 for _, result in seen.passed)
+    return records
+
+
+def _repeats(first: Run, second: Run) -> bool:
+    """Whether the second run had the first one's environment.
+
+    Files that name no job may come from a version matrix, where one version's pass excuses nothing. Among
+    those, only a run of nothing but the other's failures, as with ``--last-failed``, is known for a rerun.
+    """
+    if first.job:
+        return True
+    failed = {test for test, result in first.results.items() if result.causes}
+    return (
+        first.started <= second.started
+        and len(second.results) < len(first.results)
+        and second.results.keys() <= failed
+    )
+
+
+def _outcomes(records: _Records) -> Iterator[tuple[str, str, str]]:
+    """What the history should learn. The machine's faults say nothing about a test."""
+    for (job, test), seen in records.items():
+        for cause in seen.causes:
+            if not cause.infrastructure:
+                yield job, test, cause.signature
+        if seen.passed_on_rerun or (seen.passed and not seen.failed):
+            yield job, test, PASSED
+        if seen.passed_on_rerun and not seen.failed:
+            yield job, test, RERUN
+
+
+def _judge(seen: _Record, base: _Record, flips: Sequence[Flip], commit: str) -> tuple[Kind, str]:
+    if not seen.failed:
+        return Kind.FLAKY, f"passed on attempt {max(result.attempts for _, result in seen.passed)}"
+    cause = seen.causes[0]
+    if cause.infrastructure:
+        return Kind.INFRASTRUCTURE, "passed on a rerun" if seen.passed_on_rerun else ""
+    if seen.passed_on_rerun:
+        return Kind.FLAKY, "passed on a rerun"
+    if any(flip.commit == commit for flip in flips):
+        return Kind.FLAKY, "also passed on this commit"
+
+    earlier = [one for one in base.causes if not one.infrastructure]
+    if earlier and not base.passed_on_rerun:
+        same = any(one.signature == cause.signature for one in earlier)
+        return Kind.BROKEN, "" if same else "the base fails with another cause"
+
+    # An old flip excuses only the same failure, or a test that once flipped could never be found broken.
+    # Where the cause was not kept, a test that has used up its reruns is not excused by having had one.
+    signatures = {one.signature for one in seen.causes if not one.infrastructure}
+    used_reruns = any(result.attempts > 1 for _, result in seen.failed)
+    same = signatures <= {flip.signature for flip in flips}
+    for flip in flips:
+        if (same and flip.signature in signatures) or (flip.signature == RERUN and not used_reruns):
+            return Kind.FLAKY, f"both passed and failed on {flip.commit[:12]}"
+    if flips:
+        return Kind.NEW, "was flaky before, but not in this way"
+    return Kind.NEW, "passed in another file, which may be another environment" if seen.passed else ""
+
+
+def _remarks(runs: Sequence[Run], base: Sequence[Run]) -> list[str]:
+    """What a reader should know, though it decides nothing."""
+    notes = [
+        f"Base: {run.file} {run.problem}. Failures count as new without it." for run in base if run.problem
+    ]
+    if files := sorted({file for run in runs for file in run.skipped_files}):
+        notes.append(f"Skipped whole, at collection: {_some(files)}.")
+    now = {test for run in runs for test in run.results}
+    if gone := sorted({test for run in base for test in run.results} - now):
+        notes.append(f"In the base, but not in these results: {_some(gone)}.")
+    return notes
+
+
+def _some(names: Sequence[str], shown: int = 5) -> str:
+    return ", ".join(names[:shown]) + f" and {len(names) - shown} more" * (len(names) > shown)

@@ -1,0 +1,78 @@
+import pytest
+
+from everyrank._ci.causes import cause_of
+
+
+@pytest.mark.parametrize(
+    ("template", "one", "other"),
+    [
+        ("ValueError: <Model object at {}>", "0x7f3a9c2b1d90", "0x55d0c0ffee00"),
+        (
+            "OSError: no '{}'",
+            "/tmp/pytest-of-a/pytest-1/test_a0/x.pt",
+            "/tmp/pytest-of-b/pytest-9/test_b0/x.pt",
+        ),
+        ("OSError: no '{}'", "/private/var/folders/ab/T/tmp1", "/tmp/tmpx_9"),
+        (
+            "OSError: no '{}'",
+            r"C:\Users\a\AppData\Local\Temp\tmp1\x",
+            r"C:\Users\a\AppData\Local\Temp\tmp2\x",
+        ),
+        ("RuntimeError: Connection closed by peer {}", "[127.0.0.1]:4711", "[10.0.0.7]:53122"),
+        ("RuntimeError: Connection closed by peer {}", "[::1]:4711", "[::ffff:127.0.0.1]:53122"),
+        ("RuntimeError: cannot reach {}", "localhost:29500", "node-3.cluster.local:29511"),
+        ("RuntimeError: cannot reach {}", "tcp://node1:29500", "tcp://node2:29511"),
+        ("DistNetworkError: timed out connecting to {}.", "(127.0.0.1, 29500)", "(localhost, 40001)"),
+        ("DistNetworkError: failed to listen. port: {}, useIpv6: false", "29500", "41234"),
+        ("RuntimeError: Timed out waiting {}ms for recv", "30000", "30012"),
+        ("Deadlock: {} waited", "rank 3", "ranks 0-2, 5"),
+    ],
+)
+def test_what_changes_between_runs_is_ignored(template, one, other):
+    assert cause_of(template.format(one), "").key == cause_of(template.format(other), "").key
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("KeyError: 'a'", "KeyError: 'b'"),
+        ("KeyError: 'a'", "IndexError: 'a'"),
+        ("assert 1 == 2", "assert 1 == 3"),
+        ("Error at train.py:1088", "Error at model.py:1088"),
+        ("OSError: no 'data/tmp/a'", "OSError: no 'data/tmp/b'"),
+    ],
+)
+def test_different_causes_stay_apart(one, other):
+    assert cause_of(one, "").key != cause_of(other, "").key
+
+
+@pytest.mark.parametrize(
+    ("message", "trouble"),
+    [
+        ("OSError: [Errno 98] Address already in use", "port"),
+        ('failed on setup with "DistNetworkError: port: 29500, code: -98, name: EADDRINUSE"', "port"),
+        ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB", "out of memory"),
+        ("RuntimeError: [enforce fail] DefaultCPUAllocator: can't allocate memory", "out of memory"),
+        ("MemoryError", "out of memory"),
+        ("OSError: [Errno 28] No space left on device", "full disk"),
+        ("AssertionError: assert 'CUDA out of memory' in ''", ""),
+        ("assert 'Address already in use' == ''", ""),
+        ("Failed: DID NOT RAISE <class 'MemoryError'>", ""),
+        ("NameError: name 'OutOfMemoryError' is not defined", ""),
+        ("AttributeError: module 'errno' has no attribute 'EADDRINUSE'", ""),
+        ("worker 'gw0' crashed while running 'test_a.py::test_MemoryError'", ""),
+        ("RuntimeError: Connection closed by peer", ""),
+    ],
+)
+def test_only_the_machines_own_faults_are_infrastructure(message, trouble):
+    source = "    with raises(MemoryError):  # Address already in use"
+    assert cause_of(message, source).infrastructure == trouble
+
+
+def test_the_exception_inside_a_launchers_wrapper_is_the_cause():
+    message = (
+        "torch.multiprocessing.spawn.ProcessRaisedException: \n\n-- Process 1 terminated with the following "
+        'error:\nTraceback (most recent call last):\n  File "a.py", line 3, in main\nKeyError: 7'
+    )
+    text = "\n".join(f"E       {line}" for line in message.splitlines())
+    assert cause_of(message, text).headline == "KeyError: 7"

@@ -1,0 +1,143 @@
+import pytest
+from support.ci_projects import case, python, report, write
+
+from everyrank._ci import junit
+from everyrank._ci.triage import triage
+
+ZOO = """
+import itertools, unittest, pytest
+attempts = itertools.count()
+
+@pytest.mark.flaky(reruns=3)
+def test_third_time(): assert next(attempts) == 2
+
+@pytest.mark.flaky(reruns=2)
+def test_never(): raise KeyError(1)
+
+@pytest.fixture
+def leaky():
+    yield
+    raise OSError("leak")
+
+def test_twice(leaky): assert 1 == 2
+def test_only_teardown(leaky): pass
+def test_skip(): pytest.skip("no")
+
+@pytest.mark.xfail
+def test_xfail(): assert 0
+
+class TestOuter:
+    class TestInner:
+        @pytest.mark.parametrize("text", ["a::b/c.py", "x[1]", "é\\n<&>"])
+        def test_odd(self, text): pass
+"""
+
+
+def test_what_real_pytest_and_rerunfailures_write(tmp_path):
+    skipped = "import pytest; pytest.importorskip('no_such_module')"
+    write(tmp_path, {"a.b/test_zoo.py": ZOO, "test_skipped.py": skipped})
+    done = python(tmp_path, "-m", "pytest", "-p", "rerunfailures", "-v", "--junitxml=out.xml")
+    (run,) = junit.read([tmp_path / "out.xml"])
+    assert (run.problem, run.skipped_files) == ("", ("test_skipped",))
+
+    passed = [line.partition(" PASSED")[0] for line in done.stdout.splitlines() if "test_odd" in line]
+    assert len(passed) == 3
+    assert all(run.results[junit.junit_id(test)].passed for test in passed)
+
+    found = triage([run])
+    assert {
+        one.test.partition("::")[2]: (one.kind, one.cause and one.cause.headline, one.why)
+        for one in found.failures
+    } == {
+        "test_third_time": ("flaky", None, "passed on attempt 3"),
+        "test_never": ("new", "KeyError: 1", ""),
+        "test_twice": ("new", "assert 1 == 2", ""),
+        "test_only_teardown": ("new", "OSError: leak", ""),
+    }
+    assert (found.passed, found.skipped) == (3, 2)
+
+
+@pytest.mark.parametrize(
+    ("source", "problem"),
+    [
+        ("def test_a(): pass\ndef test_b(): raise KeyboardInterrupt\ndef test_c(): pass", "stopped early"),
+        ("import no_such_module", "errors in collection"),
+        ("", "holds no tests"),
+    ],
+)
+def test_a_real_run_that_did_not_finish_blocks_even_if_the_base_did_the_same(tmp_path, source, problem):
+    write(tmp_path, {"test_a.py": source})
+    python(tmp_path, "-m", "pytest", "--junitxml=out.xml")
+    runs = junit.read([tmp_path / "out.xml"])
+    assert problem in runs[0].problem
+    assert triage(runs, base=runs).blocks
+
+
+LAUGHS = '<!DOCTYPE a [<!ENTITY a "aaaa"><!ENTITY b "&a;&a;&a;">]><testsuite name="&b;"/>'
+OUTSIDE = '<!DOCTYPE a [<!ENTITY a SYSTEM "secret.txt">]><testsuite>&a;</testsuite>'
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        ("", "is empty"),
+        (" \n", "is empty"),
+        (LAUGHS, "entities"),
+        (OUTSIDE, "entities"),
+        ("<html><body>502</body></html>", "not JUnit XML"),
+        ('{"tests": 3}', "not well-formed"),
+        ("\0" * 100, "not well-formed"),
+        ('<?xml version="1.0" encoding="klingon"?><testsuite/>', "encoding"),
+        ("<testsuites/>", "holds no tests"),
+        (f'<testsuite failures="1">{case("a")}</testsuite>', "lists none"),
+        (f"<testsuite>{case('a')}<error>boom</error></testsuite>", "belongs to no test"),
+        ("<testsuite>" * 5000 + "</testsuite>" * 5000, "nested too deeply"),
+    ],
+    ids=lambda value: ascii(value[:20]),
+)
+def test_a_bad_file_is_named_and_never_a_pass(tmp_path, text, problem):
+    (tmp_path / "bad.xml").write_text(text)
+    report(tmp_path / "good.xml", case("a"))
+    found = triage(junit.read([tmp_path]))
+    assert found.blocks
+    assert "bad.xml" in found.gaps[0].message
+    assert problem in found.gaps[0].message
+
+
+def test_a_file_cut_anywhere_is_cut_short(tmp_path):
+    whole = report(tmp_path / "a.xml", case("é"), case("b", "assert 0", "a < b")).read_bytes()
+    for length in range(1, len(whole)):
+        (tmp_path / "a.xml").write_bytes(whole[:length])
+        assert "is cut short" in junit.read([tmp_path / "a.xml"])[0].problem
+
+
+def test_oversized_absent_and_no_files(tmp_path):
+    with (tmp_path / "large.xml").open("wb") as file:
+        file.truncate(junit.MAX_BYTES + 1)
+    (tmp_path / "none").mkdir()
+    large, absent, none = junit.read(tmp_path / name for name in ("large.xml", "absent.xml", "none"))
+    assert "larger than 256 MiB" in large.problem
+    assert "cannot be read" in absent.problem
+    assert "no .xml file" in none.problem
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+        lambda text: text.replace("utf-8", "latin-1").encode("latin-1"),
+        lambda text: ("\n" + text.replace("><", ">\r\n  <")).encode(),
+        lambda text: text.replace("<testsuites>", "").replace("</testsuites>", "").encode(),
+        lambda text: text.replace("<testsuites>", '<testsuites xmlns="urn:x">').encode(),
+        lambda text: text.replace('"0.5"', '"soon"').encode(),
+    ],
+)
+def test_other_spellings_of_the_same_file(tmp_path, change):
+    path = report(tmp_path / "a.xml", case("é"), case("b", "KeyError: 1"))
+    path.write_bytes(change(path.read_text(encoding="utf-8")))
+    (run,) = junit.read([path, tmp_path])
+    assert {test: result.passed for test, result in run.results.items()} == {
+        "test_m::é": True,
+        "test_m::b": False,
+    }

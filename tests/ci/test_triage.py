@@ -1,0 +1,152 @@
+import json
+
+import pytest
+from markdown_it import MarkdownIt
+from support.ci_projects import case, report
+
+from everyrank._frontends.cli.main import main
+
+BUG = "KeyError: 1"
+PORT = "OSError: [Errno 98] Address already in use"
+
+
+@pytest.fixture
+def triage(capsys):
+    def run(*arguments):
+        status = main(["ci", "triage", "--json", *map(str, arguments)])
+        document = json.loads(capsys.readouterr().out)
+        assert status == (0 if document["ok"] else 1)
+        document["kinds"] = {
+            f"{test['job']} {test['test'].partition('::')[2]}".strip(): kind
+            for kind in ("new", "broken", "flaky", "infrastructure")
+            for group in document[kind]
+            for test in group["tests"]
+        }
+        return document
+
+    return run
+
+
+def test_each_kind_and_only_new_ones_block(tmp_path, triage):
+    base = report(tmp_path / "base.xml", case("old", BUG), case("fresh"), case("unlucky", PORT))
+    excused = [case("old", BUG), case("retried"), case("retried"), case("port", PORT), case("fine")]
+    found = triage(report(tmp_path / "a.xml", *excused), "--base", base)
+    assert found["ok"]
+    assert found["kinds"] == {"old": "broken", "retried": "flaky", "port": "infrastructure"}
+
+    both = [case("both", PORT), case("both", BUG, tag="error")]
+    found = triage(
+        report(tmp_path / "a.xml", case("fresh", BUG), case("unlucky", BUG), *both), "--base", base
+    )
+    assert not found["ok"]
+    assert found["kinds"] == {"fresh": "new", "unlucky": "new", "both": "new"}
+    assert len(found["new"]) == 1, "one cause is one group"
+
+
+def test_one_job_excuses_nothing_in_another(tmp_path, triage):
+    report(tmp_path / "base/a.xml", case("t", BUG), job="old")
+    report(tmp_path / "base/b.xml", case("t"), job="new")
+    for job, failure in (("old", BUG), ("new", BUG), ("third", None)):
+        report(tmp_path / f"now/{job}.xml", case("t", failure), job=job)
+    found = triage(
+        tmp_path / "now", "--base", tmp_path / "base", "--history", tmp_path / "h", "--commit", "a"
+    )
+    assert found["kinds"] == {"old t": "broken", "new t": "new"}
+
+
+def test_a_pass_in_another_file_counts_only_if_that_is_a_rerun(tmp_path, triage):
+    first = report(tmp_path / "first.xml", case("t", BUG), case("u"))
+    other_version = report(tmp_path / "other.xml", case("t"), case("u"))
+    assert triage(first, other_version, "--history", tmp_path / "h", "--commit", "a")["kinds"] == {"t": "new"}
+    assert triage(first, report(tmp_path / "last-failed.xml", case("t")))["kinds"] == {"t": "flaky"}
+    named = [
+        report(tmp_path / f"{at}.xml", case("t", one), name="py312") for at, one in enumerate([BUG, None])
+    ]
+    assert triage(*named)["kinds"] == {"py312 t": "flaky"}
+
+
+def test_history(tmp_path, triage):
+    def on(commit, *cases):
+        return triage(report(tmp_path / "a.xml", *cases), "--history", tmp_path / "h", "--commit", commit)[
+            "kinds"
+        ]
+
+    assert on("a", case("t"), case("regressed"), case("unlucky"), case("retried"), case("retried"))
+    assert on("a", case("t", "assert 0.91 > 0.95"), case("unlucky", PORT))["t"] == "flaky"
+    for _ in range(2):
+        assert on("b", case("t", "assert 0.9 > 0.95"), case("regressed", BUG), case("unlucky", BUG)) == {
+            "t": "flaky",
+            "regressed": "new",
+            "unlucky": "new",
+        }
+    assert on("c", case("t", BUG), case("retried", BUG)) == {"t": "new", "retried": "flaky"}
+    assert on("d", case("retried"), case("retried", BUG)) == {"retried": "new"}
+
+
+def test_a_bad_base_or_history_is_named_and_excuses_nothing(tmp_path, triage):
+    (tmp_path / "base.xml").write_text("<testsuites><testsuite>" + case("t", BUG))
+    (tmp_path / "h").write_text("not a database")
+    results = report(tmp_path / "a.xml", case("t", BUG))
+    found = triage(results, "--base", tmp_path / "base.xml", "--history", tmp_path / "h", "--commit", "a")
+    assert found["kinds"] == {"t": "new"}
+    assert "base.xml is cut short" in found["notes"][0]
+    assert f"{tmp_path / 'h'} cannot be used" in found["notes"][1]
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        ({"shard": "1/2", "split": "x"}, "Shard 2/2 of job j left no results"),
+        ({"shard": "2/2", "split": "y"}, "collected different tests or read different durations"),
+        ({"shard": "2/2", "split": "x", "status": "1"}, "pytest exited with 1"),
+        ({"shard": "2/2", "split": "x", "status": "2"}, "was interrupted"),
+        ({"shard": "2/2", "split": "x", "unrun": "3"}, "stopped before 3 of its tests"),
+    ],
+)
+def test_missing_results_block(tmp_path, triage, second, message):
+    report(tmp_path / "a.xml", case("a"), job="j", shard="1/2", split="x")
+    report(tmp_path / "b.xml", case("b"), job="j", **second)
+    found = triage(tmp_path)
+    assert not found["ok"]
+    assert [message in gap["message"] for gap in found["missing"]] == [True]
+
+
+def test_every_planned_test_must_have_run_in_its_own_job(tmp_path, triage):
+    planned = {"j": ["test_m.py::a", "test_m.py::b", "test_s.py::c"], "lost": ["test_m.py::a"]}
+    jobs = [{"name": name, "shards": [{"tests": tests}]} for name, tests in planned.items()]
+    (tmp_path / "plan").write_text(json.dumps({"version": 1, "jobs": jobs}))
+    skipped = '<testcase classname="" name="test_s"><skipped message="collection skipped"/></testcase>'
+    results = report(tmp_path / "a.xml", case("a@group"), skipped, job="j")
+    found = triage(results, "--plan", tmp_path / "plan")
+    assert [gap["tests"] for gap in found["missing"]] == [["test_m.py::b"], ["test_m.py::a"]]
+    assert "runner was lost" in found["missing"][1]["message"]
+    assert "test_s" in found["notes"][0]
+
+    (tmp_path / "plan").write_text("")
+    assert "plan is empty" in triage(results, "--plan", tmp_path / "plan")["missing"][0]["message"]
+
+
+def test_users_text_stays_text_in_the_summary(tmp_path, capsys):
+    odd = "`a`` <img src=x> [b](c) **d** | ::error::e"
+    results = report(tmp_path / "a.xml", case(odd, odd, f"```\n# {odd}\n::error::x\n  ```\n{odd}"), name=odd)
+    assert main(["ci", "triage", str(results), str(tmp_path / f"_{odd}_")]) == 1
+    text = capsys.readouterr().out
+    blocks = MarkdownIt("commonmark").parse(text)
+    inline = [child for block in blocks for child in block.children or ()]
+    assert not {token.type for token in blocks + inline} & {
+        "html_inline",
+        "html_block",
+        "link_open",
+        "em_open",
+    }
+    assert [token.content for token in inline if token.type == "code_inline"] == [odd, f"test_m::{odd}", odd]
+    assert sum(block.type == "heading_open" for block in blocks) == 3
+    assert not any(line.lstrip().startswith("::") for line in text.splitlines())
+
+
+def test_a_summary_of_thousands_of_failures_fits_a_job_summary(tmp_path, capsys):
+    cases = (case(f"t{at}" + "x" * 500, f"KeyError: {at % 100}", "line\n" * 50) for at in range(2000))
+    assert main(["ci", "triage", str(report(tmp_path / "a.xml", *cases))]) == 1
+    text = capsys.readouterr().out
+    assert text.startswith("## Failed: 2000 new failures")
+    assert len(text.encode()) < 2**20 / 4
