@@ -65,4 +65,5 @@ def test_a_mistake_names_the_file_and_the_fix(tmp_path, text, message):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_saved_on_windows(tmp_path, encoding):
     (tmp_path / "pyproject.toml").write_text(RUNNER + "label = 'büro'\n", encoding, newline="\r\n")
-    assert load(tmp_path).runners[0].label == ("büro",)
+    (runner,) = load(tmp_path).runners
+    assert (runner.label, runner.name) == (("büro",), "buro")

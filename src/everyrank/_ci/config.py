@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 import sys
+import unicodedata
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -198,6 +199,7 @@ def _runner(table: Mapping[str, Any], shared: Mapping[str, Any], number: int) ->
         if "label" not in values and "resource_class" not in values:
             raise UsageError(f"{where} needs the `label` of a machine that has {device} devices.")
         values.setdefault("cost", 10 * values["devices"])
-    slug = re.sub(r"[^A-Za-z0-9_]+", "-", "-".join(values.get("label", [device]))).strip("-")
-    values.setdefault("name", slug if slug[:1].isalpha() else f"{device}-{slug}")
+    label = unicodedata.normalize("NFKD", "-".join(values.get("label", [])))
+    words = re.findall(r"\w+", label.encode("ascii", "ignore").decode())
+    values.setdefault("name", "-".join(words if words and words[0][0].isalpha() else [device, *words]))
     return Runner(**values)

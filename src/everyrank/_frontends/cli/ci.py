@@ -29,7 +29,8 @@ def main(argv: Sequence[str]) -> int:
     if "--" in rest:
         rest.remove("--")
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+        # A job summary is UTF-8, whatever the runner's locale.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     if given.command == "plan":
         return _plan(rest, given.json)
     if given.command == "workflow":
