@@ -119,7 +119,11 @@ def _check_name(mark: Mark, key: str, name: object, known: list[str]) -> None:
         raise UsageError(f"{mark.name} takes the name of a {key}, or a list of names, not {name!r}.")
     if "," in name and ":" not in name:
         raise UsageError(f"{mark.name} takes several {key}s as a list, not as {name!r}.")
-    if name not in known and name not in _LOOKALIKES and get_close_matches(name.lower(), known, n=1):
+    if ":" in name:
+        for device, _, backend in (part.partition(":") for part in name.split(",")):
+            _check_name(mark, "device", device.strip(), device_names())
+            _check_name(mark, "backend", backend.strip(), known)
+    elif name not in known and name not in _LOOKALIKES and get_close_matches(name.lower(), known, n=1):
         raise UsageError(f"{mark.name}: {unknown(key, name, known)}")
 
 

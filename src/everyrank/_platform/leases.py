@@ -112,7 +112,7 @@ def _first_in_queue(kind: str) -> Iterator[Callable[[], None]]:
             while (ahead := try_lock(f"{kind} queue {number}")) is None:
                 pause()
             place, behind = ahead, place
-            if behind:
+            if behind is not None:
                 behind()
         yield pause
     finally:

@@ -20,6 +20,8 @@ class Survey:
     count: int
     """How many devices there are. For a backend, 1 if it can run."""
     why_none: str = ""
+    broken: bool = False
+    """The probe gave no answer, which is not the same as an answer of none."""
 
 
 def visibility(row: Device, env: Mapping[str, str]) -> dict[str, str]:
@@ -45,7 +47,7 @@ def _survey_device(name: str, visible: tuple[tuple[str, str], ...]) -> Survey:
     try:
         return Survey(throwaway.ask(_count, name, dict(visible)))
     except throwaway.NoAnswer as error:
-        return Survey(0, str(error))
+        return Survey(0, str(error), broken=True)
 
 
 def _count(name: str) -> int:
@@ -61,7 +63,7 @@ def survey_backend(name: str) -> Survey:
     try:
         reason = throwaway.ask(_probe, name, {})
     except throwaway.NoAnswer as error:
-        reason = str(error)
+        return Survey(0, str(error), broken=True)
     if not reason and row.launcher and not shutil.which(row.launcher):
         reason = f"{row.launcher}, which starts its ranks, is not on PATH"
     return Survey(0, reason) if reason else Survey(1)

@@ -1,0 +1,42 @@
+"""`ranks_need` skips by the table, so the table must be true in both directions."""
+
+import pytest
+from support.platforms import call, carry, needs_sim
+
+import everyrank
+from everyrank._platform import abilities, backend_of, throwaway
+from everyrank._platform.backends import listing
+from everyrank._platform.network import loopback_defaults
+
+DTYPES = sorted(abilities.COMMON_DTYPES | {"int16", "uint16", "uint32", "float8_e4m3fn"})
+
+
+def what_works(world, attempt, names):
+    worked = set()
+    for name in names:
+        try:
+            attempt(name, world)
+        except (RuntimeError, TypeError):
+            continue
+        worked.add(name)
+    return worked
+
+
+@pytest.mark.parametrize(
+    ("field", "attempt", "names"), [("ops", call, abilities.OPS), ("dtypes", carry, DTYPES)]
+)
+def test_gloo_does_what_the_table_says_and_no_more(field, attempt, names):
+    found = everyrank.run(
+        what_works, 2, args=(attempt, sorted(names)), device="cpu", backend="gloo", check="off"
+    )
+    assert found == [listing(backend_of("gloo"), field, "cpu")] * 2
+
+
+def test_asking_gloo_agrees_with_the_table():
+    assert set(throwaway.ask(abilities.try_gloo, "", loopback_defaults())) == abilities._not_yet_in_gloo()
+
+
+@needs_sim
+def test_simccl_carries_its_dtypes():
+    claimed = backend_of("simccl").dtypes
+    assert everyrank.run(what_works, 2, args=(carry, claimed), backend="simccl") == [set(claimed)] * 2
