@@ -37,7 +37,8 @@ std::vector<int> start() {
   return found;
 }
 
-struct Guard final : c10::impl::NoOpDeviceGuardImpl<kType> {
+struct Guard final : c10::impl::DeviceGuardImplInterface {
+  c10::DeviceType type() const override { return kType; }
   c10::Device getDevice() const override { return {kType, current_index}; }
   void uncheckedSetDevice(c10::Device device) const noexcept override { current_index = device.index(); }
   void setDevice(c10::Device device) const override {
@@ -63,6 +64,8 @@ struct Guard final : c10::impl::NoOpDeviceGuardImpl<kType> {
   void record(void**, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {}
   void block(void*, const c10::Stream&) const override {}
   bool queryEvent(void*) const override { return true; }
+  bool queryStream(const c10::Stream&) const override { return true; }
+  void synchronizeStream(const c10::Stream&) const override {}
   void synchronizeEvent(void*) const override {}
   void synchronizeDevice(c10::DeviceIndex) const override { visible(); }
 };
@@ -95,8 +98,9 @@ struct PinnedAllocator final : c10::Allocator {
 } pinned;
 
 struct Hooks final : at::PrivateUse1HooksInterface {
-  bool isBuilt() const override { return true; }
-  bool isAvailable() const override { return !visible().empty(); }
+  // These two do not say `override`, because torch 2.6 lacks them.
+  bool isBuilt() const { return true; }
+  bool isAvailable() const { return !visible().empty(); }
   bool hasPrimaryContext(c10::DeviceIndex) const override { return started(); }
   c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned; }
   bool isPinnedPtr(const void* memory) const override {
@@ -193,5 +197,12 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
 }
 
 TORCH_LIBRARY_IMPL(_, PrivateUse1, m) { m.fallback(torch::CppFunction::makeFromBoxedFunction<&by_copy_on_cpu>()); }
+
+// Older torch has no autograd fallback for this device, and the collectives need one.
+TORCH_LIBRARY_IMPL(_, AutogradPrivateUse1, m) {
+  if (!c10::Dispatcher::singleton().hasBackendFallbackForDispatchKey(c10::DispatchKey::AutogradPrivateUse1)) {
+    m.fallback(torch::CppFunction::makeFallthrough());
+  }
+}
 
 }  // namespace sim
