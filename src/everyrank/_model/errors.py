@@ -38,3 +38,7 @@ class WorldTimeoutError(WorldError):
 
 class WorldSkipped(WorldError, SkipTest):
     """A rank skipped, or this machine lacks the device or the backend. A test that lets it out is skipped."""
+
+
+class FindingWarning(UserWarning):
+    """The checker saw something that is often a mistake, though a correct program might do it."""

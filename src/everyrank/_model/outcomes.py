@@ -21,15 +21,15 @@ class Status(str, enum.Enum):
     """Ended by us, or cut off, because of what happened on another rank. Never a cause."""
 
 
-class Stage(str, enum.Enum):
+class Stage(enum.IntEnum):
     """What a rank goes through, in order."""
 
-    IMPORT = "import"
-    RENDEZVOUS = "rendezvous"
-    SETUP = "setup"
-    CALL = "call"
-    TEARDOWN = "teardown"
-    DESTROY = "destroy"
+    IMPORT = enum.auto()
+    RENDEZVOUS = enum.auto()
+    SETUP = enum.auto()
+    CALL = enum.auto()
+    TEARDOWN = enum.auto()
+    DESTROY = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,6 @@ class Verdict:
     findings: tuple[Finding, ...] = ()
     notes: tuple[str, ...] = ()
     """Further lines for the report."""
-    own_fault: bool = False
-    """everyrank itself broke, so nothing may expect or excuse this failure."""
+    inexcusable: bool = False
+    """No `xfail` may expect this failure: everyrank broke or was misused, or the test did not really run."""
     seconds: dict[Stage, float] = field(default_factory=dict)

@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+# The engines, and how many ranks each will start: a forked rank costs megabytes, a spawned one hundreds of them.
+MOST_RANKS = {"fork": 128, "spawn": 32, "pool": 128}
+
 
 @dataclass(frozen=True)
 class WorldSpec:

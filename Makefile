@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# The demo needs only torch, so it does not wait for the development packages.
+BASE := $(VENV)/.base
+READY := $(VENV)/.ready
+
+.PHONY: demo test lint bench
+.DEFAULT_GOAL := demo
+
+demo: $(BASE)
+	$(BIN)/pytest -v -p no:randomly examples/test_training.py
+	$(BIN)/python examples/diagnosis.py
+
+test: $(READY)
+	$(BIN)/pytest -n 2 --dist loadfile
+
+lint: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+bench: $(READY)
+	$(BIN)/python benchmarks/speed.py
+
+$(BASE): pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet "$$(grep '^torch==' requirements-dev.txt)" numpy --editable .
+	touch $@
+
+$(READY): $(BASE) requirements-dev.txt
+	$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt
+	touch $@
+
+include $(wildcard mk/*.mk)

@@ -1,0 +1,106 @@
+"""Gives each job the `fork` engine where that is right, and `spawn` elsewhere."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+
+from everyrank import _platform
+from everyrank._engines.fork import ForkEngine
+from everyrank._engines.hazards import Hazard
+from everyrank._engines.host import Host, Unforkable, WarmUp
+from everyrank._engines.mpi import MpiEngine
+from everyrank._engines.process import Engine
+from everyrank._engines.spawn import SpawnEngine
+from everyrank._model.errors import UsageError
+from everyrank._model.spec import MOST_RANKS, WorldSpec
+from everyrank._rank import system
+
+WarmUpFor = Callable[[Callable[[str], bool], bool], WarmUp]
+"""Takes a test of which files a host should import, and whether it may read the rank while it does."""
+
+_MPI = MpiEngine()
+
+
+class _Forking:
+    """A fork engine whose hosts leave out the files that would spoil them."""
+
+    def __init__(self, warm_up_for: WarmUpFor, lenient: bool, hazards: Sequence[Hazard], first: Host | None):
+        self._warm_up_for = warm_up_for
+        self._lenient = lenient
+        # A fresh host is more careful with devices than the process that met these, so it gets a try.
+        self._hazards = [h for h in hazards if h.kind == "unsafe" or (h.kind == "read" and not lenient)]
+        self.engine = ForkEngine(self._warm_up(), first)
+
+    def _warm_up(self) -> WarmUp:
+        return self._warm_up_for(lambda path: self._against(path) is None, self._lenient)
+
+    def _against(self, path: str | None) -> Hazard | None:
+        for hazard in self._hazards:
+            if hazard.path is None or (path is not None and (path + os.sep).startswith(hazard.path + os.sep)):
+                return hazard
+        return None
+
+    def obstacle(self, spec: WorldSpec, path: str | None) -> Hazard | None:
+        """What keeps the test in `path` from being forked. Where nothing does, its hosts are warm."""
+        while (hazard := self._against(path)) is None:
+            try:
+                self.engine.warm(spec)
+                break
+            except Unforkable as spoiled:
+                self.engine.close()
+                new = [hazard for hazard in spoiled.hazards if hazard not in self._hazards]
+                self._hazards += new or [spoiled.hazards[0]._replace(path=None)]
+                self.engine = ForkEngine(self._warm_up())
+        return hazard
+
+
+class Engines:
+    def __init__(
+        self,
+        warm_up_for: WarmUpFor,
+        tell: Callable[[str], None],
+        hazards: Sequence[Hazard] = (),
+        first: Host | None = None,
+    ) -> None:
+        """`first` is a host forked from a process with these `hazards`, none of them worse than a read."""
+        self._tell = tell
+        self._spawn = SpawnEngine()
+        self._strict = _Forking(warm_up_for, False, hazards, None if hazards else first)
+        self._lenient = _Forking(warm_up_for, True, hazards, first if hazards else None)
+        self._spoiled = bool(hazards)
+
+    def choose(self, spec: WorldSpec, path: str | None = None) -> Engine:
+        if _platform.backend_of(spec.backend).launcher == "mpirun":
+            return _MPI
+        if spec.engine == "spawn":
+            return self._spawn
+        hazard: Hazard | None = Hazard("only Linux can fork safely")
+        if system.LINUX:
+            named = spec.engine == "fork"
+            forking = self._lenient if named and self._spoiled else self._strict
+            hazard = forking.obstacle(spec, path)
+            if hazard is not None and hazard.kind == "read" and named:
+                forking, hazard = self._lenient, self._lenient.obstacle(spec, path)
+            if hazard is None:
+                return forking.engine
+        assert hazard is not None
+        if spec.size > MOST_RANKS["spawn"]:
+            raise UsageError(
+                f"{spec.size} ranks cannot be forked, because {hazard.reason}, "
+                f"and the spawn engine starts at most {MOST_RANKS['spawn']}."
+            )
+        self._tell(_explain(hazard))
+        return self._spawn
+
+    def close(self) -> None:
+        for engine in (self._strict.engine, self._lenient.engine, self._spawn):
+            engine.close()
+
+
+def _explain(hazard: Hazard) -> str:
+    where = "" if hazard.path is None else f" for {os.path.relpath(hazard.path)}"
+    fix = ""
+    if hazard.kind == "read":
+        fix = f" Read it later, or add {hazard.module} to ranks_allow_import_reads if the value does not matter."
+    return f"everyrank: using the slower spawn engine{where}: {hazard.reason}.{fix}"

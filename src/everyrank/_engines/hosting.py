@@ -1,0 +1,215 @@
+"""Inside a host. It runs no fixture and no test: it forks ranks, reports their deaths, and ends them."""
+
+from __future__ import annotations
+
+import atexit
+import gc
+import os
+import select
+import signal
+import socket
+import sys
+import traceback
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import psutil
+
+from everyrank._engines.hazards import Hazard
+from everyrank._rank import coverage, system, wire
+
+_ENDING = (signal.SIGTERM, signal.SIGINT)
+# A child that the user forked from the supervisor keeps our socket open after the supervisor's death.
+_PARENT_CHECK_MILLISECONDS = 500
+
+
+def main() -> NoReturn:
+    control = socket.socket(fileno=int(sys.argv[1]))
+    control.set_inheritable(False)
+    sys.path[:] = wire.receive(control)
+    _serve(control, lambda: wire.receive(control))
+
+
+def serve_copy(control: socket.socket, warm_up: Callable[[], Sequence[Hazard]]) -> NoReturn:
+    def prepare() -> Callable[[], Sequence[Hazard]]:
+        os.setsid()
+        coverage.stop_inherited()
+        with open(os.devnull, "r+b") as nothing:
+            for standard in range(3):
+                os.dup2(nothing.fileno(), standard)
+        return warm_up
+
+    _serve(control, prepare)
+
+
+def _serve(control: socket.socket, prepare: Callable[[], Callable[[], Sequence[Hazard]] | None]) -> NoReturn:
+    try:
+        parent = os.getppid()
+        # Nothing watches the socket during the imports.
+        system.die_with_parent()
+        hazards: Sequence[Hazard] = ()
+        try:
+            warm_up = prepare()
+            if warm_up is not None:
+                hazards = warm_up()
+                _forget_exit_duties()
+                # The collector would otherwise touch, and so copy, every inherited object in every rank.
+                gc.freeze()
+        except BaseException as error:
+            last_line = traceback.format_exception_only(error)[-1].strip()
+            hazards = [Hazard(f"the process that ranks are forked from failed to start ({last_line})")]
+        system.flush_output()
+        if not hazards:
+            system.die_with_parent(False)
+        wire.send(control, hazards)
+        if not hazards:
+            _Nursery(control, parent).run()
+    finally:
+        os._exit(0)
+
+
+def _forget_exit_duties() -> None:
+    """A rank runs the exit handlers that it registered itself. Inherited ones would remove others' files."""
+    atexit._clear()
+    finalize: Any = weakref.finalize
+    for finalizer in list(finalize._registry):
+        finalizer.atexit = False
+    finalize._registered_with_atexit = False
+    if (process := sys.modules.get("multiprocessing.process")) is not None:
+        process._children.clear()
+    if (util := sys.modules.get("multiprocessing.util")) is not None:
+        # These check the process's id themselves.
+        atexit.register(util._run_finalizers)
+
+
+class _Nursery:
+    def __init__(self, control: socket.socket, parent: int) -> None:
+        self._control = control
+        self._parent = parent
+        self._lives: dict[int, socket.socket] = {}
+        self._watched: dict[int, int] = {}
+        """The process behind each life socket that the supervisor still holds, by descriptor."""
+        self._poll = select.poll()
+        self._alarm, self._bell = socket.socketpair()
+        self._bell.setblocking(False)
+        self._handlers = {
+            number: signal.signal(number, lambda *_: None) for number in (signal.SIGCHLD, *_ENDING)
+        }
+        signal.set_wakeup_fd(self._bell.fileno(), warn_on_full_buffer=False)
+        # What the imports started may be a server that the tests use.
+        self._spared = {child.pid for child in psutil.Process().children()}
+        system.adopt_orphans()
+
+    def run(self) -> None:
+        self._poll.register(self._control, select.POLLIN)
+        self._poll.register(self._alarm, select.POLLIN)
+        try:
+            while os.getppid() == self._parent and self._step():
+                pass
+        finally:
+            for pid in self._lives:
+                _kill(pid)
+            self._spared.clear()
+            self._lives.clear()
+            self._sweep()
+
+    def _step(self) -> bool:
+        ready = {descriptor for descriptor, _ in self._poll.poll(_PARENT_CHECK_MILLISECONDS)}
+        for descriptor in ready & self._watched.keys():
+            self._poll.unregister(descriptor)
+            _kill(self._watched.pop(descriptor))
+        if self._alarm.fileno() in ready:
+            if set(self._alarm.recv(4096)) & set(_ENDING):
+                return False
+            self._reap()
+        if self._control.fileno() in ready:
+            _, descriptors, _, _ = socket.recv_fds(self._control, 1, 6)
+            if not descriptors:
+                return False
+            self._fork(descriptors, *wire.receive(self._control))
+        return True
+
+    def _fork(self, descriptors: list[int], command: Sequence[str], environment: Mapping[str, str]) -> None:
+        life = socket.socket(fileno=descriptors[0])
+        pid = os.fork()
+        if pid == 0:
+            try:
+                life.close()
+                self._become_rank(descriptors[1:], command, environment)
+            except BaseException:
+                os.write(2, traceback.format_exc().encode())
+            os._exit(1)
+        for descriptor in descriptors[1:]:
+            os.close(descriptor)
+        self._lives[pid] = life
+        self._watched[life.fileno()] = pid
+        self._poll.register(life, select.POLLIN)
+        with suppress(OSError):
+            wire.send(life, pid)
+
+    def _become_rank(
+        self, descriptors: list[int], command: Sequence[str], environment: Mapping[str, str]
+    ) -> None:
+        channel, calls, stdout, stderr, stacks = descriptors
+        os.setpgid(0, 0)
+        system.die_with_parent()
+        system.adopt_orphans()
+        signal.set_wakeup_fd(-1)
+        for number, handler in self._handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        for connection in (self._control, self._alarm, self._bell, *self._lives.values()):
+            connection.close()
+        for standard, pipe in ((1, stdout), (2, stderr)):
+            os.dup2(pipe, standard)
+            os.close(pipe)
+        for descriptor in (channel, calls, stacks):
+            os.set_inheritable(descriptor, bool(command))
+        if command:
+            os.execve(command[0], [*command, str(channel), str(calls), str(stacks)], environment)
+        from everyrank._rank.main import serve
+
+        serve(socket.socket(fileno=channel), socket.socket(fileno=calls), stacks)
+
+    def _reap(self) -> None:
+        ended = {}
+        for pid in self._lives:
+            reaped, status = os.waitpid(pid, os.WNOHANG)
+            if reaped:
+                ended[pid] = os.waitstatus_to_exitcode(status)
+        lives = {pid: self._lives.pop(pid) for pid in ended}
+        for pid in ended:
+            with suppress(OSError):
+                os.killpg(pid, signal.SIGKILL)
+        self._sweep()
+        for pid, life in lives.items():
+            if self._watched.pop(life.fileno(), None) is not None:
+                self._poll.unregister(life)
+            with life, suppress(OSError):
+                wire.send(life, ended[pid])
+
+    def _sweep(self) -> None:
+        """Kills what dead ranks left behind. A live rank adopts its own orphans, so none of these is in use."""
+        while strays := _children() - self._lives.keys() - self._spared:
+            for pid in strays:
+                _kill(pid)
+            for pid in strays:
+                with suppress(ChildProcessError):
+                    os.waitpid(pid, 0)
+
+
+def _children() -> set[int]:
+    pid = os.getpid()
+    try:
+        # psutil reads every process of the machine.
+        with open(f"/proc/{pid}/task/{pid}/children", "rb") as listed:
+            return set(map(int, listed.read().split()))
+    except OSError:
+        return {child.pid for child in psutil.Process().children()}
+
+
+def _kill(pid: int) -> None:
+    for kill in (os.killpg, os.kill):
+        with suppress(OSError):
+            kill(pid, signal.SIGKILL)

@@ -1,0 +1,32 @@
+"""What a running pytest lends to `run()` and its kin: its hosts and its settings."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from everyrank._supervisor.jobs import Runner
+
+
+@dataclass(frozen=True)
+class Ambient:
+    runner: Runner
+    defaults: Mapping[str, Any]
+    tell: Callable[[str], None]
+    trace: Path | None = None
+
+
+lenders: list[tuple[int, Ambient]] = []
+"""Each with the id of its process: a rank inherits the list, and must not use its supervisor's hosts."""
+
+
+def current() -> Ambient:
+    if lenders and lenders[-1][0] == os.getpid():
+        return lenders[-1][1]
+    from everyrank._supervisor.jobs import shared_runner, tell_once
+
+    return Ambient(shared_runner(), {}, tell_once)

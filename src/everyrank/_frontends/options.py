@@ -1,0 +1,181 @@
+"""Checks the marker's keywords, for every front end that takes them."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from everyrank import _platform
+from everyrank._model.errors import UsageError
+from everyrank._model.names import unknown
+from everyrank._model.spec import MOST_RANKS, WorldSpec
+from everyrank._model.variables import RANK_VARIABLES
+
+CHECK_LEVELS = ("off", "default", "strict")
+
+
+def _whole(name: str, value: object, least: int = 1) -> int:
+    if type(value) is not int or value < least:
+        fix = f" Write {value} without quotes." if isinstance(value, str) and value.isdigit() else ""
+        raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}.{fix}")
+    return value
+
+
+def _size(value: object) -> int | str:
+    if isinstance(value, list | tuple | range):
+        raise UsageError(f"Give sizes one by one, as in ranks(2, 4), not as {value!r}.")
+    return "all" if value == "all" else _whole('A number of ranks, unless it is "all",', value)
+
+
+def _one_of(kind: str, known: Iterable[str]) -> Callable[[str, object], str]:
+    def check(name: str, value: object) -> str:
+        if not isinstance(value, str) or value not in known:
+            raise UsageError(unknown(kind, value, known))
+        return value
+
+    return check
+
+
+def _names(name: str, value: object) -> tuple[str, ...]:
+    names = (value,) if isinstance(value, str) else value
+    if not isinstance(names, list | tuple) or not names or not all(isinstance(n, str) and n for n in names):
+        raise UsageError(f"{name} must be a name or a list of names, not {value!r}.")
+    return tuple(dict.fromkeys(names))
+
+
+def _codes(name: str, value: object) -> tuple[str, ...]:
+    from everyrank._checker import CODES
+
+    return tuple(
+        _one_of("finding code", CODES)(name, code) for code in (_names(name, value) if value else ())
+    )
+
+
+def _seconds(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
+        raise UsageError(f"{name} must be a positive number of seconds, or math.inf for none, not {value!r}.")
+    return float(value) if value < 1e9 else math.inf
+
+
+def _switch(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise UsageError(f"{name} must be True or False, not {value!r}.")
+    return value
+
+
+def _environment(name: str, value: object) -> dict[str, str]:
+    if not isinstance(value, Mapping):
+        raise UsageError(f'{name} must be a dict, such as {{"NAME": "value"}}, not {value!r}.')
+    checked = {}
+    for key, given in value.items():
+        text = os.fspath(given) if isinstance(given, os.PathLike) else given
+        if (
+            not (isinstance(key, str) and isinstance(text, str))
+            or not key
+            or "=" in key
+            or "\0" in key + text
+        ):
+            raise UsageError(f"{name} takes names and values that are strings, not {key!r}: {given!r}.")
+        if key in RANK_VARIABLES:
+            raise UsageError(
+                f"{name} cannot set {key}, which everyrank sets for each rank. Set it in the test."
+            )
+        checked[key] = text
+    return checked
+
+
+_MARKER_KEYWORDS: dict[str, Callable[[str, object], object]] = {
+    "backend": _names,
+    "device": _names,
+    "engine": _one_of("engine", MOST_RANKS),
+    "timeout": _seconds,
+    "check": _one_of("level of checking", CHECK_LEVELS),
+    "ignore": _codes,
+    "init": _switch,
+    "env": _environment,
+    "nodes": _whole,
+    "same_seed": _switch,
+    "share_devices": _switch,
+}
+_RUN_WIDE: dict[str, Callable[[str, object], object]] = {
+    "seed": lambda name, value: _whole(name, value, least=0),
+    "hash_seeds": _whole,
+    "require": _switch,
+}
+
+
+def checked(
+    sizes: Iterable[object], keywords: Mapping[str, object], *, run_wide: bool = False
+) -> dict[str, Any]:
+    """The choices that one marker or call makes. None is no choice; the sizes are under `sizes`."""
+    known = {**_MARKER_KEYWORDS, **(_RUN_WIDE if run_wide else {})}
+    choices: dict[str, Any] = {}
+    for name, value in keywords.items():
+        if name not in known:
+            sized = " The number of ranks needs no keyword: ranks(2)." if "size" in name else ""
+            raise UsageError(unknown("keyword", name, known) + sized)
+        if value is not None:
+            choices[name] = known[name](name, value)
+    if given := tuple(dict.fromkeys(map(_size, sizes))):
+        choices["sizes"] = given
+    return choices
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One of the tests that a marker makes."""
+
+    size: int | str
+    device: str
+    backend: str
+    label: str
+
+
+def variants(choices: Mapping[str, Any], defaults: Mapping[str, Any]) -> list[Variant]:
+    devices, backends = choices.get("device"), choices.get("backend")
+    try:
+        found = _platform.pairs(devices or defaults.get("device"), backends or defaults.get("backend"))
+    except UsageError:
+        if not devices and not backends:
+            raise
+        # A default is for tests that name none, so it gives way where it does not fit.
+        found = _platform.pairs(devices, backends)
+    listed = [len(choices.get(name) or defaults.get(name, ())) > 1 for name in ("device", "backend")]
+    return [
+        Variant(
+            size,
+            *pair,
+            "-".join((f"ranks{size}", *(n for n, shown in zip(pair, listed, strict=True) if shown))),
+        )
+        for size in choices.get("sizes") or defaults.get("sizes", (2,))
+        for pair in found
+    ]
+
+
+def spec_of(variant: Variant, choices: Mapping[str, Any], defaults: Mapping[str, Any]) -> WorldSpec:
+    size = variant.size if isinstance(variant.size, int) else _platform.all_ranks(variant.device)
+    fields = {**defaults, **choices, "size": size, "device": variant.device, "backend": variant.backend}
+    fields.pop("sizes", None)
+    spec = WorldSpec(**fields)
+    engine = spec.engine or "fork"
+    if size > MOST_RANKS[engine]:
+        raise UsageError(
+            f"The {engine} engine starts at most {MOST_RANKS[engine]} ranks, not {size}. Use fewer."
+        )
+    if size % spec.nodes:
+        raise UsageError(
+            f"{size} ranks cannot be spread evenly over nodes={spec.nodes}. Use a multiple of it."
+        )
+    return spec
+
+
+def make_spec(size: object, defaults: Mapping[str, Any] | None = None, **keywords: object) -> WorldSpec:
+    """For front ends that run one world."""
+    choices = checked([size], keywords, run_wide=True)
+    found = variants(choices, defaults or {})
+    if len(found) > 1:
+        raise UsageError("One call runs one world, so name one device and one backend.")
+    return spec_of(found[0], choices, defaults or {})

@@ -1,0 +1,78 @@
+"""Declares our flags and configuration keys. `settings.py` reads them."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+import pytest
+
+# Each has a flag and a key: its type, the flag's placeholder, and its help.
+FLAGS: dict[str, tuple[type, str, str]] = {
+    "engine": (str, "NAME", "where ranks live, for tests that name no engine: fork, spawn or pool"),
+    "backend": (str, "NAME", "the backend of tests that name none"),
+    "device": (str, "NAME", "the device of tests that name none; `auto` is the accelerator, else the CPU"),
+    "timeout": (float, "SECONDS", "the time limit of tests that name none (300)"),
+    "check": (str, "LEVEL", "checking of collectives: off, default, or strict, where warnings fail too"),
+    "require": (
+        bool,
+        "",
+        "fail a test that would skip for a missing device or backend, or on some ranks only",
+    ),
+    "seed": (int, "N", "what the ranks' random seeds derive from (0)"),
+    "hash_seeds": (int, "N", "how many string-hash seeds the ranks of a test have among them (1)"),
+    "trace": (
+        str,
+        "DIR",
+        "write each test's collectives there as a Chrome trace, and a page for each failure",
+    ),
+}
+KEYS: dict[str, tuple[type, str]] = {
+    "sizes": (list, "the sizes of a `ranks` marker that names none (2)"),
+    "init": (bool, "false leaves init_process_group to the tests"),
+    "env": (list, "NAME=value, one on each line, set in the ranks"),
+    "nodes": (int, "number the local ranks as if on this many machines"),
+    "same_seed": (bool, "seed all ranks alike"),
+    "share_devices": (bool, "let several ranks use one device"),
+    "ignore": (list, "codes of findings to leave out"),
+    "preload": (list, "further modules for the host to import"),
+    "allow_import_reads": (list, "modules that may read RANK and its kin as they are imported"),
+}
+
+
+def declare(parser: pytest.Parser) -> None:
+    group = parser.getgroup("everyrank", "tests on every rank")
+    for name, (kind, placeholder, text) in FLAGS.items():
+        how: dict[str, Any] = (
+            {"action": "store_true"} if kind is bool else {"type": kind, "metavar": placeholder}
+        )
+        group.addoption(f"--ranks-{name.replace('_', '-')}", default=None, help=text, **how)
+        _add_key(parser, name, kind, text)
+    for name, (kind, text) in KEYS.items():
+        _add_key(parser, name, kind, text)
+    group.addoption(
+        "--ranks-shard", metavar="I/N", help="run shard I of N (I from 1), balanced by recorded durations"
+    )
+    group.addoption(
+        "--ranks-job", metavar="NAME", help="run the tests that `everyrank ci plan` gives to this job"
+    )
+    group.addoption("--ranks-store-durations", action="store_true", help="record each test's duration")
+    group.addoption("--ranks-inventory", metavar="FILE", help=argparse.SUPPRESS)
+    parser.addini("ranks_durations", "the file of recorded durations", default=".ranks-durations.json")
+
+
+def _add_key(parser: pytest.Parser, name: str, kind: type, text: str) -> None:
+    types: dict[type, Any] = {bool: "bool", list: "linelist"}
+    if pytest.version_tuple >= (9,):
+        # Its native TOML table refuses a number where a string is declared.
+        types |= {int: "int", float: "float"}
+    parser.addini(f"ranks_{name}", text, types.get(kind, "string"), default=None)
+
+
+def any_given(config: pytest.Config) -> bool:
+    return any(config.getoption(f"ranks_{name}") is not None for name in FLAGS)
+
+
+def wants_shards(config: pytest.Config) -> bool:
+    given = (config.getoption(f"ranks_{name}") for name in ("shard", "job", "inventory"))
+    return any(value is not None for value in given) or bool(config.getoption("ranks_store_durations"))

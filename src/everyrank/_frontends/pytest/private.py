@@ -1,0 +1,235 @@
+"""Everything that we touch of pytest and its plugins beyond their documented face."""
+
+from __future__ import annotations
+
+import copy
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import pytest
+from _pytest._code.code import ReprExceptionInfo, ReprFileLocation, ReprTracebackNative
+from _pytest.config import _prepareconfig
+from _pytest.debugging import pytestPDB
+from _pytest.skipping import evaluate_xfail_marks, xfailed_key
+from _pytest.unittest import TestCaseFunction
+
+# Items.
+
+
+def labelled_copy(item: pytest.Function, label: str) -> pytest.Function:
+    """Another test of the same function and parameters, whose id has `label` before those."""
+    callspec = getattr(item, "callspec", None)
+    name = item.name
+    parameters = f"{label}-{name[name.index('[') + 1 : -1]}" if callspec and "[" in name else label
+    twin: Any = type(item).from_parent(
+        item.parent,
+        name=name,
+        originalname=item.originalname,
+        callspec=callspec,
+        fixtureinfo=item._fixtureinfo,
+        **({} if is_unittest(item) or item.cls else {"callobj": item.obj}),
+    )
+    twin.name = f"{name.partition('[')[0] if callspec else name}[{parameters}]"
+    if hasattr(twin, "_id"):
+        twin._id = type(twin._id).parse(f"{twin.parent.nodeid}::{twin.name}")
+    else:
+        twin._nodeid = f"{twin.parent.nodeid}::{twin.name}"
+    twin.own_markers[:] = item.own_markers
+    twin.extra_keyword_matches |= item.extra_keyword_matches
+    twin.user_properties[:] = item.user_properties
+    twin.keywords.update({**item.keywords._markers, twin.name: True})  # type: ignore[attr-defined]
+    return twin  # type: ignore[no-any-return]
+
+
+def is_unittest(item: pytest.Item) -> bool:
+    return isinstance(item, TestCaseFunction)
+
+
+def reset(item: pytest.Function) -> None:
+    """Makes an item ready to run, as the first time."""
+    item._initrequest()
+    item._report_sections.clear()
+    if is_unittest(item):
+        # There the name is the method's.
+        item.name = item.originalname
+
+
+def parameters(item: pytest.Function) -> dict[str, object]:
+    return dict(item.callspec.params) if hasattr(item, "callspec") else {}
+
+
+def set_parameters(item: pytest.Function, values: dict[str, object]) -> None:
+    if values:
+        item.callspec = copy.copy(item.callspec)
+        object.__setattr__(item.callspec, "params", {**item.callspec.params, **values})
+
+
+def fixture_definition(item: pytest.Function, name: str) -> Any:
+    definitions = item._fixtureinfo.name2fixturedefs.get(name)
+    return definitions[-1] if definitions else None
+
+
+def fixture_value(item: pytest.Function, name: str) -> object:
+    return item._request.getfixturevalue(name)
+
+
+def tear_down_to(session: pytest.Session, item: pytest.Item | None) -> None:
+    """Ends every fixture that `item` does not share with what ran before."""
+    session._setupstate.teardown_exact(item)
+
+
+def add_last_finalizer(item: pytest.Item, finalizer: Callable[[], object]) -> None:
+    """It runs after the teardown of the item's own fixtures, and before that of any wider one."""
+    if (entry := item.session._setupstate.stack.get(item)) is not None:
+        entry[0].insert(0, finalizer)
+
+
+def share_basetemp(config: pytest.Config, folder: Any = None) -> Any:
+    """Returns the run's temporary folder. Given one, adopts it as it is, where pytest would empty it."""
+    factory = getattr(config, "_tmp_path_factory", None)
+    if factory is not None and folder is not None:
+        factory._basetemp = folder
+    return factory and factory.getbasetemp()
+
+
+# Reports.
+
+
+def expected_failure(item: pytest.Item) -> Any:
+    """The xfail mark that holds, with `reason`, `strict` and `raises`; or None."""
+    return None if item.config.option.runxfail else evaluate_xfail_marks(item)
+
+
+def reconsider_xfail(item: pytest.Item) -> None:
+    item.stash[xfailed_key] = evaluate_xfail_marks(item)
+
+
+def failure_text(item: pytest.Item, text: str) -> Any:
+    """A `longrepr` that prints as it is, and whose first line serves the short summary and JUnit."""
+    path, line, _ = item.reportinfo()
+    crash = ReprFileLocation(str(path), (line or 0) + 1, text.partition("\n")[0])
+    return ReprExceptionInfo(ReprTracebackNative([text + "\n"]), crash)
+
+
+@contextmanager
+def cheap_failures(item: Any) -> Iterator[None]:
+    """For errors that nobody will read: pytest parses the source of every frame to render one."""
+    item._repr_failure_py = item.repr_failure = lambda excinfo, **_: excinfo.typename
+    try:
+        yield
+    finally:
+        del item._repr_failure_py, item.repr_failure
+
+
+def pending_errors(item: pytest.Item) -> list[BaseException]:
+    """What a unittest case has recorded, and pytest has not yet put into a report."""
+    return [excinfo.value for excinfo in getattr(item, "_excinfo", None) or ()]
+
+
+def subtest_report(config: pytest.Config, data: dict[str, Any]) -> Any:
+    context = data.get("_subtest.context", {})
+    report = config.hook.pytest_report_from_serializable(config=config, data=data)
+    if "kwargs" in context:
+        # pytest takes the repr of these again each time that it makes a context.
+        object.__setattr__(report.context, "kwargs", context["kwargs"])
+    return report
+
+
+def skip(reason: str) -> BaseException:
+    return pytest.skip.Exception(reason, _use_item_location=True)
+
+
+# Hooks and plugins.
+
+
+def keep_implementations(hook: Any, wanted: Callable[[str], bool]) -> Callable[[], None]:
+    """Drops a hook's implementations by the name of their module. Returns what brings them back."""
+    everything = list(hook._hookimpls)
+    hook._hookimpls[:] = [
+        one for one in everything if wanted(getattr(one.function, "__module__", None) or "")
+    ]
+
+    def restore() -> None:
+        hook._hookimpls[:] = [*everything, *(one for one in hook._hookimpls if one not in everything)]
+
+    return restore
+
+
+def stop_capturing(config: pytest.Config) -> None:
+    """Sends what would go to pytest's capture, or its terminal, to this process's own streams."""
+    manager: Any = config.pluginmanager.get_plugin("capturemanager")
+    inherited = manager and manager._global_capturing
+    if inherited:
+        # A logging handler made during collection still holds these.
+        if hasattr(inherited.out, "tmpfile"):
+            inherited.out.tmpfile.write = lambda text: _Stream("__stdout__").write(text)
+            inherited.err.tmpfile.write = lambda text: _Stream("__stderr__").write(text)
+        # Kept, since its files would be closed with it.
+        manager._inherited, manager._global_capturing, manager._method = inherited, None, "no"
+        manager.start_global_capturing()
+    redirect_terminal(config, _Stream("__stdout__"))
+
+
+@contextmanager
+def uncaptured(config: pytest.Config) -> Iterator[None]:
+    """Gives back the terminal, its input included."""
+    manager = config.pluginmanager.get_plugin("capturemanager")
+    if manager is not None:
+        manager.suspend(in_=True)
+    try:
+        yield
+    finally:
+        if manager is not None:
+            manager.resume()
+
+
+def redirect_terminal(config: pytest.Config, stream: object) -> None:
+    if (reporter := config.pluginmanager.get_plugin("terminalreporter")) is not None:
+        reporter._tw._file = stream
+
+
+class _Stream:
+    """Whatever `sys` has under this name at the time."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(getattr(sys, self._name), attribute)
+
+
+def replace_debugger(make: Callable[[], Any]) -> None:
+    """`pytest.set_trace()` and --trace get their debugger here."""
+    pytestPDB._init_pdb = classmethod(lambda *_, **__: make())  # type: ignore[assignment,method-assign]
+
+
+def collect(
+    arguments: list[str], plugins: Sequence[object], adjust: Callable[[pytest.Config], None]
+) -> pytest.Session:
+    """A session that has collected its tests, and that never runs or finishes."""
+    config = _prepareconfig(arguments, list(plugins))
+    adjust(config)
+    with warnings.catch_warnings(record=True):
+        # The pytest process has shown these already.
+        config._do_configure()
+    session = pytest.Session.from_config(config)
+    config.hook.pytest_sessionstart(session=session)
+    config.hook.pytest_collection(session=session)
+    return session
+
+
+def plugin_timeout(item: pytest.Item) -> float | None:
+    """pytest-timeout's limit for the item; 0 is none."""
+    if not item.config.pluginmanager.has_plugin("timeout"):
+        return None
+    seconds: float | None = sys.modules["pytest_timeout"]._get_item_settings(item).timeout
+    return seconds
+
+
+def unregister(config: pytest.Config, names: Iterable[str]) -> None:
+    for name in names:
+        if config.pluginmanager.has_plugin(name):
+            config.pluginmanager.unregister(name=name)

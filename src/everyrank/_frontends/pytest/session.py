@@ -1,0 +1,90 @@
+"""What lives as long as the test loop: the hosts, and the plugin that hands tests to them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import pytest
+
+from everyrank._engines import warming
+from everyrank._engines.choice import Engines
+from everyrank._engines.hazards import Hazard
+from everyrank._engines.host import Host
+from everyrank._frontends import ambient
+from everyrank._frontends.pytest import inside, settings
+from everyrank._frontends.pytest.items import RANKED, choices
+from everyrank._frontends.pytest.outside import Dispatcher
+from everyrank._frontends.pytest.plugin import lookout
+from everyrank._frontends.pytest.replica import Recipe, Replica
+from everyrank._model.errors import UsageError
+from everyrank._rank import system
+from everyrank._report.verdict import render
+from everyrank._supervisor.jobs import Runner
+
+
+@contextmanager
+def ranks_session(session: pytest.Session) -> Iterator[None]:
+    config = session.config
+    chosen = settings.of(config)
+    recipe = Recipe.of(config)
+    ranked = [item for item in session.items if RANKED in item.stash]
+    files = list(dict.fromkeys(str(item.path) for item in ranked))
+
+    def warm_up_for(wanted: Callable[[str], bool], lenient: bool) -> Replica:
+        allowed = None if lenient else chosen.allowed_readers
+        return Replica(recipe, tuple(filter(wanted, files)), chosen.preload, allowed)
+
+    # Forked before any test has run, and before the dispatcher is a plugin.
+    hazards = lookout(config).hazards(chosen.allowed_readers)
+    first = _fork_host(session, ranked, hazards)
+    dispatcher = Dispatcher(session, recipe)
+    runner = dispatcher.runner = Runner(Engines(warm_up_for, dispatcher.tell, hazards, first))
+    config.pluginmanager.register(dispatcher, "everyrank-dispatcher")
+    lent = ambient.Ambient(runner, chosen.defaults, dispatcher.tell, chosen.trace)
+    ambient.lenders.append((os.getpid(), lent))
+    try:
+        yield
+    finally:
+        ambient.lenders.pop()
+        runner.close()
+        for verdict in runner.late_failures:
+            dispatcher.report_late_failure(render(verdict))
+
+
+def _fork_host(session: pytest.Session, ranked: list[pytest.Item], hazards: list[Hazard]) -> Host | None:
+    """A copy of this process is the quickest host, if it is a safe one and some test will use it."""
+    defaults = settings.of(session.config).defaults
+    if (
+        not system.LINUX
+        or any(hazard.kind != "read" for hazard in hazards)
+        or defaults.get("hash_seeds", 1) > 1
+    ):
+        return None
+    if hazards and not any(_engine(item, defaults.get("engine")) == "fork" for item in ranked):
+        return None
+    if (
+        ranked and all(_engine(item, defaults.get("engine")) == "spawn" for item in ranked)
+    ) or warming.stop_openmp():
+        return None
+    # For a single small test the ranks can import what it needs side by side, and nothing that it does not.
+    variant = ranked[0].stash[RANKED].variant if len(session.items) == len(ranked) == 1 else None
+    alone = variant is not None and isinstance(variant.size, int) and variant.size <= 2
+    return Host.forked(partial(_warm_copy, session, () if alone else warming.LAZY))
+
+
+def _engine(item: pytest.Item, default: str | None) -> str | None:
+    assert isinstance(item, pytest.Function)
+    try:
+        engine: str | None = choices(item).get("engine", default)
+    except UsageError:
+        return default
+    return engine
+
+
+def _warm_copy(session: pytest.Session, lazy: tuple[str, ...]) -> list[Hazard]:
+    chosen = settings.of(session.config)
+    inside.adopt(session, copy_of=os.getppid())
+    return warming.warm(lambda: warming.preload(lazy, chosen.preload), chosen.allowed_readers)

@@ -1,0 +1,125 @@
+"""What the supervisor and a rank say to each other."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from everyrank._model.outcomes import Outcome, Stage
+from everyrank._model.spec import WorldSpec
+
+# To a rank.
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """A job, and everything that makes a blank process one rank of its world."""
+
+    name: str
+    token: str
+    """Comes back in `Done`, which so can only be about this very job."""
+    rank: int
+    spec: WorldSpec
+    job: bytes
+    """Pickled, because loading it runs the user's imports, which must see the rest first.
+
+    None in place of a job tells a pooled rank to leave.
+    """
+    environment: dict[str, str]
+    directory: str
+    import_path: list[str]
+    device_index: int | None
+    store: tuple[str, int]
+    keep: bool
+    """Whether the rank should stay for another job, if this one leaves the world sound."""
+    trace: bool
+    coverage: dict[str, Any] | None
+
+
+@dataclass(frozen=True)
+class Passage:
+    """Opens the gate at which a rank waits."""
+
+    sound: bool
+    """False once the job cannot pass any more."""
+    kept: bool = False
+    """At the last gate: whether the world stays for another job."""
+
+
+# From a rank.
+
+
+@dataclass(frozen=True)
+class Entered:
+    stage: Stage
+    waits: bool
+    """The rank stands at the stage's gate until it is told whether to go on."""
+    condition: object = None
+    """At the last gate. A world is kept if every rank gives the same value, and that is not None."""
+
+
+@dataclass(frozen=True)
+class PackedError:
+    pickled: bytes | None
+    lineage: tuple[tuple[str, str], ...]
+    """The module and name of its class and each base, for when it cannot be unpickled."""
+    message: str
+
+
+@dataclass(frozen=True)
+class Trouble:
+    serial: int
+    """A second message with the same number is a better rendering of the same exception."""
+    outcome: Outcome
+    error: PackedError | None
+    lost_peer: bool
+
+
+@dataclass(frozen=True)
+class Note:
+    """For the front end; the supervisor only passes it on."""
+
+    value: Any
+
+
+@dataclass(frozen=True)
+class Covered:
+    lines: dict[str, list[int]]
+    arcs: dict[str, list[tuple[int, int]]]
+
+
+@dataclass(frozen=True)
+class TakeTerminal:
+    """Answered with whether the rank has it."""
+
+    post_mortem: bool = False
+    """Granted once for each job."""
+
+
+@dataclass(frozen=True)
+class UseTerminal:
+    text: str
+    read: bool
+    """Whether to answer with a line of input."""
+
+
+@dataclass(frozen=True)
+class LeaveTerminal:
+    pass
+
+
+@dataclass(frozen=True)
+class CheckingOff:
+    reason: str
+
+
+@dataclass(frozen=True)
+class OwnFault:
+    traceback: str
+
+
+@dataclass(frozen=True)
+class Done:
+    token: str
+    result: bytes | None
+    has_children: bool

@@ -1,0 +1,111 @@
+"""A rank's line to the supervisor. Jobs report their progress and their trouble through it."""
+
+from __future__ import annotations
+
+import os
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+from everyrank._model.messages import Entered, Note, Passage, Trouble
+from everyrank._model.outcomes import Stage, Status
+from everyrank._rank import exceptions, system, wire
+
+_GATED = (Stage.RENDEZVOUS, Stage.CALL)
+_INTERRUPTIBLE = (Stage.IMPORT, Stage.RENDEZVOUS, Stage.SETUP, Stage.CALL)
+
+current: Link | None = None
+
+
+def note(value: object) -> None:
+    """Hands a value to the front end that runs this job."""
+    assert current is not None
+    current.send(Note(value))
+
+
+class Link:
+    """Lives for one job."""
+
+    def __init__(self, channel: socket.socket, rank: int) -> None:
+        self.rank = rank
+        self.stage = Stage.IMPORT
+        self.sound = True
+        """False once this rank knows that the job will not pass."""
+        self.tap: Any = None
+        """The tap, once it has started."""
+        self._channel = channel
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        self._talking = False
+        self._reported: list[tuple[BaseException, Stage]] = []
+        self.send(Entered(Stage.IMPORT, waits=False))
+
+    def send(self, message: object) -> None:
+        self._talk(message, answered=False)
+
+    def ask(self, message: object) -> Any:
+        return self._talk(message, answered=True)
+
+    def _talk(self, message: object, *, answered: bool) -> Any:
+        if os.getpid() != self._pid:
+            # The test forked, and its child has come back out of the test. Only the rank speaks for the rank.
+            system.flush_output()
+            code = message.outcome.exit_code if isinstance(message, Trouble) else 0
+            os._exit(1 if code is None else code)
+        with self._lock:
+            self._talking = True
+            try:
+                wire.send(self._channel, message)
+                return wire.receive(self._channel) if answered else None
+            except (EOFError, ConnectionError):
+                os._exit(1)
+            finally:
+                self._talking = False
+
+    def enter(self, stage: Stage) -> bool:
+        """Moves on, waiting for the peers where the stage has a gate. Returns whether the job is sound."""
+        if stage > self.stage:
+            # The teardown of a rank that left early waits too: its collectives would pair with the body's.
+            waits = stage in _GATED or (stage is Stage.TEARDOWN and not self.sound)
+            self.stage = stage
+            if not waits:
+                self.send(Entered(stage, waits))
+            else:
+                with self.tap.gate() if self.tap and stage is Stage.CALL else nullcontext():
+                    self.sound = self.ask(Entered(stage, waits)).sound and self.sound
+        return self.sound
+
+    def leave(self, condition: object) -> bool:
+        """Passes the last gate. Returns whether the world is kept for another job."""
+        self.stage = Stage.DESTROY
+        passage: Passage = self.ask(Entered(Stage.DESTROY, True, condition))
+        self.sound = self.sound and passage.sound
+        return passage.kept
+
+    def report(self, error: BaseException, details: str | None = None) -> None:
+        """Says that `error` ended a stage. A second call for the same error improves its `details`."""
+        self.sound = False
+        if self.tap:
+            self.tap.failed()
+        serial = next((at for at, (seen, _) in enumerate(self._reported) if seen is error), None)
+        if serial is None:
+            serial = len(self._reported)
+            self._reported.append((error, self.stage))
+        outcome = exceptions.describe(error, self.rank, self._reported[serial][1], details)
+        packed = None if outcome.status is Status.STOPPED else exceptions.pack(error)
+        self.send(Trouble(serial, outcome, packed, exceptions.lost_peer(error)))
+
+    @contextmanager
+    def reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.report(error)
+
+    def interrupt(self) -> None:
+        """The stop signal's handler."""
+        if self.stage in _INTERRUPTIBLE and self.sound and not self._talking:
+            self.sound = False
+            raise exceptions.Stopped

@@ -1,0 +1,200 @@
+"""A rank's life: take a job, join the world, run it, report, and leave."""
+
+from __future__ import annotations
+
+import atexit
+import faulthandler
+import io
+import os
+import pickle
+import signal
+import socket
+import sys
+import traceback
+from contextlib import suppress
+from typing import TYPE_CHECKING, NoReturn
+
+from everyrank import _platform
+from everyrank._model.errors import UsageError
+from everyrank._model.messages import Assignment, CheckingOff, Done, OwnFault
+from everyrank._model.outcomes import Stage
+from everyrank._model.seeds import derive_seed
+from everyrank._model.variables import RANK_VARIABLES
+from everyrank._rank import coverage, debugger, link, state, system, wire, world
+from everyrank._rank.exceptions import Stopped
+from everyrank._rank.job import Job
+
+if TYPE_CHECKING:
+    from everyrank._rank.restore import Baseline
+
+
+def serve(channel: socket.socket, calls: socket.socket, stacks: int) -> NoReturn:
+    """Runs the jobs that arrive on `channel`. The tap writes to `calls`, and stack dumps go to `stacks`."""
+    code = 1
+    try:
+        _prepare_process(stacks)
+        rank = _Rank(channel, calls)
+        while rank.run(wire.receive(channel)):
+            pass
+        code = 0
+    except (EOFError, Stopped):
+        pass
+    except BaseException:
+        with suppress(OSError):
+            wire.send(channel, OwnFault(traceback.format_exc()))
+    finally:
+        if system.LINUX:
+            # The kernel frees a process's memory first and its ports and locks last. The supervisor starts
+            # the next job when the channel closes, so close that after everything else.
+            os.closerange(3, channel.fileno())
+            os.closerange(channel.fileno() + 1, 1 << 20)
+            os.close(channel.fileno())
+        os._exit(code)
+
+
+def _prepare_process(stacks: int) -> None:
+    sys.stdin = sys.__stdin__ = open(os.devnull)  # type: ignore[misc]  # noqa: SIM115
+    sys.stdout = sys.__stdout__ = _line_buffered(1)  # type: ignore[misc]
+    sys.stderr = sys.__stderr__ = _line_buffered(2)  # type: ignore[misc]
+    faulthandler.enable(stacks)
+    if system.STACKS_SIGNAL is not None and system.STOP_SIGNAL is not None:
+        faulthandler.register(system.STACKS_SIGNAL, stacks)
+        signal.signal(system.STOP_SIGNAL, lambda *_: link.current and link.current.interrupt())
+    debugger.install()
+
+
+def _line_buffered(descriptor: int) -> io.TextIOWrapper:
+    """So that the last words of a rank that crashes arrive."""
+    raw = io.FileIO(descriptor, "w", closefd=False)
+    return io.TextIOWrapper(io.BufferedWriter(raw), "utf-8", "backslashreplace", line_buffering=True)
+
+
+def _check_place(assignment: Assignment) -> None:
+    """An mpirun of another MPI than torch's gives each rank a world of its own, in which most tests pass."""
+    import torch.distributed as dist
+
+    if (dist.get_rank(), dist.get_world_size()) != (assignment.rank, assignment.spec.size):
+        raise UsageError(
+            f"The {assignment.spec.backend} backend made this rank {dist.get_rank()} of {dist.get_world_size()}, "
+            f"not {assignment.rank} of {assignment.spec.size}. Is its launcher the one that torch was built with?"
+        )
+
+
+class _Rank:
+    def __init__(self, channel: socket.socket, calls: socket.socket) -> None:
+        self._channel = channel
+        self._calls = calls
+        self._environment = dict(os.environ)
+        self._directory = ""
+        self._last_run: Job | None = None
+
+    def run(self, assignment: Assignment) -> bool:
+        """Returns whether to wait for another job."""
+        line = link.current = link.Link(self._channel, assignment.rank)
+        self._adopt(assignment)
+        measurement = assignment.coverage and coverage.start(assignment.coverage)
+        job: Job | None = None
+        result, baseline = None, None
+        with line.reporting():
+            job = self._load(assignment, line)
+        if line.sound and line.enter(Stage.RENDEZVOUS):
+            with line.reporting():
+                self._join(assignment, line)
+        if job is not None and line.sound:
+            line.enter(Stage.SETUP)
+            if assignment.keep:
+                from everyrank._rank.restore import Baseline
+
+                baseline = Baseline()
+            self._last_run = job
+            result = job.run(world.current_world(), line, baseline)
+        line.enter(Stage.TEARDOWN)
+        kept = line.leave(self._finish(assignment, line, baseline))
+        with line.reporting():
+            if kept and baseline is not None:
+                baseline.restore_groups()
+            else:
+                self._depart(line)
+        if measurement:
+            line.send(coverage.finish(measurement))
+        system.flush_output()
+        line.send(Done(assignment.token, result, system.has_children()))
+        return kept
+
+    def _adopt(self, assignment: Assignment) -> None:
+        # Only what changed since the last job, so that a pooled rank keeps what its fixtures have set.
+        state.change_environment(self._environment, assignment.environment)
+        self._environment = assignment.environment
+        if assignment.directory != self._directory:
+            os.chdir(assignment.directory)
+            self._directory = assignment.directory
+        if world.joined is None:
+            sys.path[:] = assignment.import_path
+        else:
+            sys.path += [folder for folder in assignment.import_path if folder not in sys.path]
+        if system.STACKS_SIGNAL is None and assignment.spec.timeout < 1e6:
+            # Nobody can ask for the stacks here, so write them just before the deadline.
+            faulthandler.dump_traceback_later(assignment.spec.timeout * 0.95)
+
+    def _load(self, assignment: Assignment, line: link.Link) -> Job | None:
+        fresh = world.joined is None
+        if fresh:
+            from everyrank._rank import rendezvous, tap
+
+            rendezvous.direct_to(*assignment.store)
+            state.set_threads()
+            if (reason := tap.install()) is not None:
+                line.send(CheckingOff(reason))
+        job: Job | None = pickle.loads(assignment.job)
+        if job is not None:
+            job.load()
+        if fresh:
+            # A module that sets MASTER_PORT as it is imported has lost to us on `fork`, so it loses here too.
+            state.change_environment({}, {name: assignment.environment[name] for name in RANK_VARIABLES})
+            state.repair_frameworks()
+        return job
+
+    def _join(self, assignment: Assignment, line: link.Link) -> None:
+        from everyrank._rank import tap
+
+        spec = assignment.spec
+        tap.start(None if spec.check == "off" and not assignment.trace else self._calls, assignment.rank)
+        line.tap = tap if hasattr(tap, "gate") else None
+        if world.joined is None:
+            device = _platform.enter(spec, assignment.device_index)
+            if spec.init:
+                _platform.init_group(spec, device)
+                _check_place(assignment)
+            world.joined = world.World(assignment.rank, spec.size, device, spec.backend)
+        state.seed_generators(
+            derive_seed(spec.seed, assignment.name, 0 if spec.same_seed else assignment.rank)
+        )
+
+    def _finish(self, assignment: Assignment, line: link.Link, baseline: Baseline | None) -> object:
+        """Returns the condition under which this rank could take another job, or None."""
+        if world.joined is None:
+            return None
+        from everyrank._rank import tap
+
+        tap.finish()
+        if line.sound:
+            with line.reporting():
+                # An error in a kernel surfaces only now.
+                _platform.synchronize(assignment.spec, world.joined.device)
+        if baseline is None or not line.sound or not tap.clean():
+            return None
+        try:
+            baseline.restore_settings()
+        except OSError:
+            return None
+        return baseline.condition()
+
+    def _depart(self, line: link.Link) -> None:
+        if self._last_run is not None:
+            self._last_run.retire(line)
+            import torch.distributed as dist
+
+            # After a failure the peers may be gone, and NCCL would wait for them.
+            if line.sound and dist.is_initialized():
+                dist.destroy_process_group()
+        atexit._run_exitfuncs()

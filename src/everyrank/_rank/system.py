@@ -1,0 +1,71 @@
+"""The calls that differ between operating systems."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+import sys
+from functools import cache
+
+LINUX = sys.platform == "linux"
+POSIX = os.name == "posix"
+
+# Real-time signals leave SIGUSR1 and SIGUSR2 to the code under test. Windows has neither kind.
+STOP_SIGNAL: int | None = None
+STACKS_SIGNAL: int | None = None
+if LINUX:
+    STOP_SIGNAL, STACKS_SIGNAL = signal.SIGRTMIN + 9, signal.SIGRTMIN + 10
+elif POSIX:
+    STOP_SIGNAL, STACKS_SIGNAL = signal.SIGUSR2, signal.SIGUSR1
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
+def die_with_parent(on: bool = True) -> None:
+    if LINUX:
+        _libc().prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL) if on else 0, 0, 0, 0)
+
+
+def adopt_orphans() -> None:
+    """Makes this process the parent of descendants that lose theirs, so that no daemon escapes."""
+    if LINUX:
+        _libc().prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def has_children() -> bool:
+    if not LINUX:
+        return True
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        try:
+            if stream is not None:
+                stream.flush()
+        except (OSError, ValueError, AttributeError):
+            pass
+    if POSIX:
+        _libc().fflush(None)
+
+
+def describe_exit(code: int | None) -> str:
+    if code is None:
+        return "was lost with its host"
+    if code >= 0:
+        return f"exited with code {code}"
+    try:
+        return f"was killed by {signal.Signals(-code).name}"
+    except ValueError:
+        return f"was killed by signal {-code}"

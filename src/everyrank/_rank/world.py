@@ -1,0 +1,43 @@
+"""The world as one rank sees it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from everyrank._model.errors import UsageError
+
+if TYPE_CHECKING:
+    import torch
+    from torch.distributed import ProcessGroup
+
+
+@dataclass(frozen=True)
+class World:
+    """This rank's place among the others."""
+
+    rank: int
+    size: int
+    device: torch.device
+    """Already the current device."""
+    backend: str
+
+    @property
+    def group(self) -> ProcessGroup | None:
+        """The default process group as it is now: None while there is none."""
+        import torch.distributed as dist
+
+        return dist.group.WORLD
+
+
+joined: World | None = None
+
+
+def current_world() -> World:
+    """The `world` fixture's value, for helper code."""
+    if joined is None:
+        raise UsageError(
+            "There is no world here, because this code is not running in a rank. "
+            "Mark the test with @pytest.mark.ranks(2), or call the code through everyrank.run()."
+        )
+    return joined

@@ -1,0 +1,106 @@
+"""What is known of each rank, and the verdict that follows. No I/O."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from everyrank._model.findings import Finding
+from everyrank._model.names import name_ranks
+from everyrank._model.outcomes import Outcome, Stage, Status, Verdict
+
+_FAILURES = (Status.FAILED, Status.CRASHED, Status.TIMED_OUT)
+
+
+@dataclass(eq=False)
+class Incident:
+    outcome: Outcome
+    order: float
+    late: bool = False
+    """It came after we had begun to stop the ranks."""
+    lost_peer: bool = False
+
+
+@dataclass(eq=False)
+class Record:
+    rank: int
+    stage: Stage | None = None
+    """None until the rank has said a word."""
+    incidents: dict[object, Incident] = field(default_factory=dict)
+    ran: bool = False
+    """It was let into the test's body."""
+    done: bool = False
+    result: object = None
+    stdout: str = ""
+    stderr: str = ""
+
+
+def decide(records: Sequence[Record], findings: Sequence[Finding], *, fatal: bool, require: bool) -> Verdict:
+    """`fatal` says that the findings fail the test."""
+    incidents = sorted(
+        (one for record in records for one in record.incidents.values()), key=lambda i: i.order
+    )
+    causes = _causes(incidents, fatal)
+    outcomes = tuple(_outcome(record, causes) for record in records)
+    verdict = Verdict(Status.PASSED, Stage.DESTROY, outcomes, findings=tuple(findings))
+    failures = tuple(cause for cause in causes if cause.status in _FAILURES)
+    if fatal:
+        return replace(verdict, status=Status.FAILED, stage=Stage.CALL, causes=failures)
+    if failures:
+        return replace(verdict, status=failures[0].status, stage=failures[0].stage, causes=failures)
+    if causes:
+        skipping = {cause.rank for cause in causes}
+        if require and len(skipping) < len(records):
+            note = (
+                f"Only {name_ranks(skipping)} skipped ({causes[0].summary}), which --ranks-require forbids."
+            )
+            return replace(verdict, status=Status.FAILED, stage=Stage.CALL, notes=(note,), inexcusable=True)
+        return replace(verdict, status=Status.SKIPPED, stage=causes[0].stage, causes=tuple(causes))
+    if unfinished := [outcome.rank for outcome in outcomes if outcome.status is not Status.PASSED]:
+        note = f"{name_ranks(unfinished).capitalize()} did not run the test to its end, and no rank said why."
+        return replace(verdict, status=Status.FAILED, stage=Stage.CALL, notes=(note,), inexcusable=True)
+    return verdict
+
+
+def _causes(incidents: Sequence[Incident], fatal: bool) -> list[Outcome]:
+    real = [incident for incident in incidents if incident.outcome.status is not Status.STOPPED]
+    first_hand = [incident for incident in real if not _may_be_consequence(incident, fatal)]
+    if not first_hand and not fatal:
+        # Nothing explains the lost connections, so they are all that there is to show.
+        return [incident.outcome for incident in real if not incident.late]
+    origins = {incident.outcome.origin for incident in first_hand} - {""}
+    # A rank that made the same mistake a moment later still made it.
+    return [
+        incident.outcome
+        for incident in real
+        if incident in first_hand or (not incident.lost_peer and incident.outcome.origin in origins)
+    ]
+
+
+def _may_be_consequence(incident: Incident, fatal: bool) -> bool:
+    outcome = incident.outcome
+    # gloo aborts when it is sent more bytes than it expects.
+    aborted = outcome.exit_code == -signal.SIGABRT
+    if incident.lost_peer or (aborted and fatal):
+        return True
+    return incident.late and (outcome.stage <= Stage.CALL or aborted)
+
+
+def _outcome(record: Record, causes: Sequence[Outcome]) -> Outcome:
+    own = [cause for cause in causes if cause.rank == record.rank]
+    incidents = list(record.incidents.values())
+    if own:
+        outcome = next((cause for cause in own if cause.status in _FAILURES), own[0])
+    elif incidents and incidents[0].outcome.status is Status.CRASHED:
+        outcome = incidents[0].outcome
+    elif incidents:
+        summary = "lost the connection" if incidents[0].lost_peer else "was stopped"
+        outcome = replace(incidents[0].outcome, status=Status.STOPPED, summary=summary)
+    elif record.ran and record.done:
+        outcome = Outcome(record.rank, Status.PASSED, Stage.DESTROY)
+    else:
+        outcome = Outcome(
+            record.rank, Status.STOPPED, min(record.stage or Stage.IMPORT, Stage.CALL), "was stopped"
+        )
+    return replace(outcome, result=record.result, stdout=record.stdout, stderr=record.stderr)
