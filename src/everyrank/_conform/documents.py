@@ -1,0 +1,89 @@
+"""A finished run, and its JSON and Markdown forms."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from everyrank._conform import tables
+from everyrank._conform.cases import FAULTS, Result
+from everyrank._conform.gaps import GAP_GRADES, gap_line
+from everyrank._conform.selectors import Cluster, clusters
+from everyrank._conform.target import Target
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Survey:
+    target: Target
+    sizes: Sequence[int]
+    torch: str
+    implementation: str
+    results: Sequence[Result]
+    seconds: float
+
+    @cached_property
+    def gaps(self) -> list[Cluster]:
+        return clusters(self.results, GAP_GRADES)
+
+    @property
+    def title(self) -> str:
+        spec, which = self.target.spec, f" ({self.implementation})" if self.implementation else ""
+        sizes = ", ".join(map(str, self.sizes))
+        return f"{spec.backend}{which} on {spec.device}, torch {self.torch}, ranks {sizes}"
+
+
+def as_json(survey: Survey) -> str:
+    cases = [
+        {"id": each.case.id, "operation": each.case.operation, "dtype": each.case.dtype or None}
+        | {"ranks": each.case.size, "grade": each.grade.value, "detail": each.detail}
+        | ({"script": survey.target.script(each.case)} if each.grade in FAULTS else {})
+        for each in survey.results
+    ]
+    document = {
+        "version": FORMAT,
+        "backend": survey.target.spec.backend,
+        "implementation": survey.implementation,
+        "device": survey.target.spec.device,
+        "torch": survey.torch,
+        "ranks": list(survey.sizes),
+        "seconds": round(survey.seconds, 1),
+        "counts": tables.counts(survey.results),
+        "gaps": [gap_line(cluster) for cluster in survey.gaps],
+        "cases": cases,
+    }
+    return json.dumps(document, indent=1) + "\n"
+
+
+def as_markdown(survey: Survey) -> str:
+    title = re.sub(r"[\\`*_\[\]<>&|#]", r"\\\g<0>", " ".join(survey.title.split()))
+    lines = [f"## {title}", "", f"{tables.tally(survey.results)}.", "", tables.LEGEND]
+    for table in tables.tables(survey.results):
+        rows = [
+            [f"`{row[0]}`", *(f"**{mark}**" if mark.isupper() else mark for mark in row[1:])]
+            for row in table.rows
+        ]
+        lines += ["", f"### {table.title}", "", *_grid(table.header, rows)]
+    if survey.gaps:
+        rows = [
+            [_cell(gap_line(gap)), str(len(gap.results)), _cell(gap.results[0].detail)] for gap in survey.gaps
+        ]
+        lines += ["", "### Gaps", "", *_grid(["Gap", "Cases", "What the first case did"], rows)]
+    if faults := [gap for gap in survey.gaps if gap.grade in FAULTS]:
+        scripts = [survey.target.script(gap.results[0].case).splitlines() for gap in faults]
+        lines += ["", "### Repeating the faults", "", "Each call runs one case alone, and raises.", ""]
+        lines += ["```py", *scripts[0][:-1], *(script[-1] for script in scripts), "```"]
+    return "\n".join(lines) + "\n"
+
+
+def _grid(header: list[str], rows: list[list[str]]) -> list[str]:
+    return [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)]
+
+
+def _cell(text: str) -> str:
+    """As code, so that nothing in a backend's message is markup."""
+    return "`" + " ".join(text.replace("`", "'").replace("|", r"\|").split()) + "`"

@@ -1,0 +1,166 @@
+"""Runs cases in as few worlds as the backend allows."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from everyrank._conform import grading
+from everyrank._conform.cases import Case, Grade, Result
+from everyrank._conform.catalogue import END, OPERATIONS, START
+from everyrank._conform.messages import Ended, Ending, Reached, Report, Stumbled
+from everyrank._conform.target import Target, load
+from everyrank._model.errors import WorldError
+from everyrank._model.outcomes import Status, Verdict
+from everyrank._report.verdict import render
+from everyrank._supervisor.jobs import function_job, tell_once
+from everyrank._supervisor.loop import Audience
+
+_GRACE = 2.0
+
+
+@dataclass
+class _World:
+    """What the ranks of one world have told us so far."""
+
+    cases: Sequence[Case]
+    limit: float
+    on_progress: Callable[[Case], None]
+    reached: int = -1
+    ended: list[tuple[Report, ...]] = field(default_factory=list)
+    stumbles: dict[int, Report] = field(default_factory=dict)
+
+    def hear(self, rank: int, note: object) -> float | None:
+        """Returns the world's new deadline. Every rank sends each note, and the first to arrive counts."""
+        if isinstance(note, Reached) and note.index > self.reached:
+            self.reached = note.index
+            return self.limit
+        if isinstance(note, Ended) and note.index == len(self.ended):
+            self.ended.append(note.reports)
+            self.stumbles.clear()
+            self.on_progress(self.cases[note.index])
+            # A world in doubt is on its way out, and may be unable to shut down.
+            return _GRACE if grading.leaves_doubt(self.cases[note.index], note.reports) else self.limit
+        if isinstance(note, Stumbled) and note.index == len(self.ended):
+            self.stumbles[rank] = note.report
+            if note.report.ending is Ending.REFUSED and OPERATIONS[self.cases[note.index].operation].paired:
+                return min(_GRACE, self.limit)
+        return None
+
+
+@dataclass
+class _Run:
+    """The cases of one world size."""
+
+    target: Target
+    on_progress: Callable[[Case], None]
+    results: dict[Case, Result] = field(default_factory=dict)
+    probe: bool | None = None
+    """Whether a plain all_reduce works in a fresh world. Nobody asks until one has failed in a used world."""
+
+    def all(self, cases: Sequence[Case]) -> list[Result]:
+        start, end = bounds(self.target.spec.size)
+        # Timeouts leave a world in doubt. They come first, so that the end that is graded follows real work.
+        ordered = sorted(cases, key=lambda case: case.operation != "timeout")
+        while (pending := [case for case in ordered if case not in self.results]) or end not in self.results:
+            world, verdict = self._launch(pending, self.on_progress)
+            if world.reached < 0:
+                self._record(grading.grade_world(start, verdict, self.target.spec.timeout))
+                self._leave_out(pending, "the ranks did not start")
+                break
+            self._record(Result(start, Grade.SUPPORTED))
+            self._grade(world, verdict, end)
+        return [self.results[case] for case in (start, *cases, end) if case in self.results]
+
+    def _launch(self, cases: Sequence[Case], on_progress: Callable[[Case], None]) -> tuple[_World, Verdict]:
+        world = _World(cases, self.target.limit, on_progress)
+        verdict = _in_a_world(self.target, "run_cases", world.hear, cases, self.probe is not False)
+        if verdict.inexcusable or verdict.status is Status.SKIPPED:
+            raise WorldError(render(verdict), verdict.outcomes)
+        return world, verdict
+
+    def _grade(self, world: _World, verdict: Verdict, end: Case) -> None:
+        for case, reports in zip(world.cases, world.ended, strict=False):
+            self._record(grading.grade_reports(case, dict(enumerate(reports))))
+        if world.reached == len(world.cases):
+            passed = verdict.status is Status.PASSED
+            self._record(
+                Result(end, Grade.SUPPORTED)
+                if passed
+                else grading.grade_world(end, verdict, self.target.limit)
+            )
+            return
+        case = world.cases[world.reached]
+        if world.reached == len(world.ended):
+            self._record(grading.grade_unfinished(case, world.stumbles, verdict, self.target.limit))
+            self.on_progress(case)
+        elif not grading.leaves_doubt(case, world.ended[-1]):
+            probed = self.probe is not False and grading.needs_probe(case, world.ended[-1])
+            if not probed or self._probe_means_something():
+                self._record(grading.grade_aftermath(self.results[case], verdict, self.target.limit))
+        if self.results[case].grade is Grade.HUNG:
+            self._spare_the_likes_of(case, world.cases[world.reached + 1 :])
+
+    def _probe_means_something(self) -> bool:
+        if self.probe is None:
+            world, _ = self._launch(
+                [Case("all_reduce", self.target.spec.size, "float32", "sum")], lambda _: None
+            )
+            self.probe = bool(world.ended) and all(each.ending is Ending.RIGHT for each in world.ended[0])
+        return self.probe
+
+    def _spare_the_likes_of(self, hung: Case, later: Sequence[Case]) -> None:
+        """Each hang costs the whole limit, so an operation that always hangs would cost hours."""
+        if len(OPERATIONS[hung.operation].dtypes) == 1:
+            return  # Its cases are few, and each is a scenario of its own.
+        peers = [result for result in self.results.values() if result.case.operation == hung.operation]
+        alike = [case for case in later if case.operation == hung.operation]
+        for slot, word in enumerate(hung.slots):
+            tried = [result.grade for result in peers if result.case.slots[slot] == word]
+            if word and len(tried) >= 3 and set(tried) == {Grade.HUNG}:
+                same = [case for case in alike if case.slots[slot] == word]
+                self._leave_out(
+                    same, f"the first {len(tried)} cases of this operation with {word!r} all hung"
+                )
+
+    def _leave_out(self, cases: Iterable[Case], why: str) -> None:
+        for case in cases:
+            if case not in self.results:
+                self._record(Result(case, Grade.NOT_RUN, why))
+                self.on_progress(case)
+
+    def _record(self, result: Result) -> None:
+        self.results[result.case] = result
+
+
+def bounds(size: int) -> tuple[Case, Case]:
+    """The start and the end of a world, which are graded like cases."""
+    return Case(START, size), Case(END, size)
+
+
+def _in_a_world(
+    target: Target, name: str, on_note: Callable[[int, object], float | None], *arguments: object
+) -> Verdict:
+    # Only now, since it imports torch.
+    from everyrank._conform.inside import loop
+
+    # The folder's name also keeps this world's keys apart in the store.
+    with tempfile.TemporaryDirectory(prefix="everyrank-conform-") as folder:
+        job = function_job(getattr(loop, name), (Path(folder), *arguments, *load(target.imports)), None)
+        return target.runner.run(job, target.spec, "conform", Audience(on_note=on_note, tell=tell_once))
+
+
+def run_cases(
+    target: Target, cases: Sequence[Case], on_progress: Callable[[Case], None] = lambda _: None
+) -> list[Result]:
+    """A result for each case, between those of the start and the end of the world."""
+    return _Run(target, on_progress).all(cases)
+
+
+def run_alone(target: Target, case: Case) -> Verdict:
+    """Its verdict holds each rank's traceback or stack."""
+    return _in_a_world(
+        target, "run_plainly", lambda *_: target.limit, [case] * (case.operation in OPERATIONS)
+    )

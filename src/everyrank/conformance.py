@@ -1,0 +1,109 @@
+"""The cases of ``everyrank conform``, for a backend's own tests."""
+
+from __future__ import annotations
+
+import sys
+import unittest
+from collections.abc import Iterable, Sequence
+
+from everyrank import _platform
+from everyrank._conform import driver
+from everyrank._conform.catalogue import catalogue
+from everyrank._conform.gaps import parse_gaps
+from everyrank._conform.selectors import Index
+from everyrank._conform.suite import build
+from everyrank._conform.target import LIMIT, SIZES, Target, check_limit, check_sizes, load
+from everyrank._frontends import ambient
+from everyrank._frontends.options import checked, make_spec
+from everyrank._frontends.run import error_of, required
+from everyrank._model.errors import UsageError, WorldSkipped
+from everyrank._model.outcomes import Status
+
+__all__ = ["repeat", "suite"]
+
+# The rest, such as an engine that keeps or simulates its ranks, would change what is being tested.
+_SETTINGS = ("backend", "device", "env", "require", "share_devices")
+
+
+def suite(
+    backend: str | None = None,
+    *,
+    gaps: Iterable[str] = (),
+    device: str | None = None,
+    ranks: Sequence[int] = SIZES,
+    timeout: float = LIMIT,
+    share_devices: bool | None = None,
+    imports: Sequence[str] = (),
+) -> type[unittest.TestCase]:
+    """A class with a test for each operation and world size. Assign it to a name in a test module.
+
+    A test fails if a case is not supported and no gap says so, or if a gap has closed. A gap is a grade and
+    the words of its cases: ``"unsupported: all_reduce|reduce int16"``. `timeout` is the seconds for one case.
+    `imports` names modules that register the backend.
+    """
+    checked((), {"backend": backend, "device": device, "share_devices": share_devices})
+    check_limit(timeout)
+    tests = build(
+        check_sizes(ranks),
+        parse_gaps(gaps),
+        lambda size: _runnable(_target(size, backend, device, timeout, share_devices, imports)),
+    )
+    tests.__module__ = sys._getframe(1).f_globals["__name__"]
+    return tests
+
+
+def repeat(
+    case: str,
+    *,
+    backend: str | None = None,
+    device: str | None = None,
+    timeout: float = LIMIT,
+    share_devices: bool | None = None,
+    imports: Sequence[str] = (),
+) -> None:
+    """Runs the one case with this id, and raises a `WorldError` unless it is supported."""
+    __tracebackhide__ = True
+    sizes = [int(word[5:]) for word in case.split() if word.startswith("ranks") and word[5:].isdecimal()]
+    if len(sizes) != 1:
+        raise UsageError(f"{case!r} must name one world size, such as ranks2.")
+    index = Index([*catalogue(check_sizes(sizes)), *driver.bounds(sizes[0])])
+    index.check(case)
+    found = sorted(index.select(case), key=lambda each: each.id)
+    if len(found) > 1:
+        raise UsageError(f"{case!r} names {len(found)} cases. Give a whole id, such as {found[0].id!r}.")
+    target = _runnable(_target(sizes[0], backend, device, timeout, share_devices, imports))
+    verdict = driver.run_alone(target, found[0])
+    if verdict.status is not Status.PASSED:
+        raise error_of(verdict)
+
+
+def _target(
+    size: int,
+    backend: str | None,
+    device: str | None,
+    timeout: float,
+    share_devices: bool | None,
+    imports: Sequence[str],
+) -> Target:
+    check_sizes([size])
+    check_limit(timeout)
+    load(imports)
+    here = ambient.current()
+    defaults = {name: value for name, value in here.defaults.items() if name in _SETTINGS}
+    engine = "spawn" if here.defaults.get("engine") == "spawn" else None
+    spec = make_spec(
+        size,
+        defaults,
+        backend=backend,
+        device=device,
+        share_devices=share_devices,
+        engine=engine,
+        check="off",
+    )
+    return Target(spec, here.runner, timeout, tuple(imports))
+
+
+def _runnable(target: Target) -> Target:
+    if (lack := _platform.missing(target.spec)) is not None:
+        raise UsageError(required(lack)) if target.spec.require else WorldSkipped(lack)
+    return target

@@ -1,0 +1,114 @@
+"""Each deliberately broken backend is caught, and the same backend without its flaw is not."""
+
+import re
+
+import pytest
+
+from everyrank._conform.cases import FAULTS, Grade
+from everyrank._conform.catalogue import END, START, catalogue
+from everyrank._conform.driver import run_cases
+from everyrank._conform.selectors import Index
+from everyrank._conform.target import LIMIT, Target, load
+from everyrank._frontends import ambient
+from everyrank._frontends.options import make_spec
+
+IMPORTS = ("conform.flawed_backend",)
+
+
+def run(flaw, selector, size=3, limit=LIMIT):
+    load(IMPORTS)
+    cases = catalogue([size])
+    chosen = Index(cases).select(selector)
+    spec = make_spec(size, backend="flawed", check="off", env={"FLAW": flaw})
+    target = Target(spec, ambient.current().runner, limit, IMPORTS)
+    return run_cases(target, [case for case in cases if case in chosen])
+
+
+def having(grade, results):
+    return [result.case.id for result in results if result.grade is grade]
+
+
+def test_a_sound_backend_passes_every_case():
+    results = run("none", "*")
+    assert len(results) > 1000
+    assert [result for result in results if result.grade is not Grade.SUPPORTED] == []
+
+
+@pytest.mark.parametrize(
+    ("flaw", "selector", "detail"),
+    [
+        ("swapped-ranks", "all_gather sync world plain", "output 0 is wrong"),
+        ("swapped-ranks", "all_gather_object world plain", ""),
+        ("ignored-op", "all_reduce int32 product|min|max|band|bor|bxor", "is wrong"),
+        ("ignored-root", "broadcast root1|root2", "is wrong"),
+        ("ignored-tag", "send_recv_tags", "the message with tag"),
+        ("ignored-strides", "all_reduce strided|transposed", ""),
+        ("ignored-offset", "all_reduce offset", "outside the tensor"),
+        ("early-wait", "all_reduce wait|late-wait|many", "is wrong"),
+        ("early-future", "all_reduce future|late-future", "is wrong"),
+        ("empty-future", "ddp default|allreduce-hook|no-sync", "the gradient of"),
+        ("shared-buffer", "all_reduce many", "is wrong"),
+        ("forgotten-rank", "all_reduce|reduce float32 sum world plain", "is wrong"),
+        ("forgotten-rank", "ddp|autograd.all_reduce world", "is wrong"),
+        ("narrow-arithmetic", "all_reduce float64", "is wrong"),
+        ("average-over-world", "all_reduce avg subgroup|halves", "is wrong"),
+        ("dropped-tail", "broadcast|all_reduce large", "is wrong"),
+        ("one-too-many", "broadcast offset", "1 elements outside the tensor"),
+        ("accumulates", "all_gather|scatter float32 world plain", "is wrong"),
+        ("clobbered-input", "all_gather float32 world plain", "the input, which must not change"),
+        ("first-shard-for-all", "*reduce_scatter* float32 world plain", "is wrong"),
+        ("first-tensor-only", "group.allreduce float32 two-tensors", "is wrong"),
+        ("reversed-exchange", "*all_to_all_single*|autograd.all_to_all float32 world", "is wrong"),
+        ("sparse-unreduced", "sparse_all_reduce world", "is wrong"),
+        ("wrong-sender", "recv_from_any world", "recv named the senders"),
+        ("no-validation", "invalid_argument broadcast-root|all_gather-list-length", "accepted an invalid"),
+    ],
+)
+def test_a_wrong_answer_is_caught(flaw, selector, detail):
+    # An empty tensor is right whatever is done to it.
+    results = [result for result in run(flaw, selector)[1:-1] if result.case.layout != "empty"]
+    assert results
+    assert [
+        result for result in results if result.grade is not Grade.WRONG or detail not in result.detail
+    ] == []
+
+
+def test_a_barrier_that_holds_nobody_is_caught():
+    details = [result.detail for result in run("open-barrier", "barrier") if result.grade is Grade.WRONG]
+    assert details
+    assert all("the barrier let go before rank" in detail for detail in details)
+
+
+@pytest.mark.parametrize(
+    ("flaw", "grade", "detail"),
+    [
+        ("crashes", Grade.CRASHED, "rank 1: .*SIGSEGV"),
+        ("typo", Grade.CRASHED, "KeyError"),
+        ("refusal-closes-group", Grade.CRASHED, "no int8; after that the group no longer worked"),
+        ("hangs", Grade.HUNG, "not over after 3 s"),
+        ("one-rank-refuses", Grade.HUNG, "rank 1: RuntimeError: no int8; the other ranks were left waiting"),
+    ],
+)
+def test_a_case_that_ends_its_world_is_blamed_and_the_rest_run(flaw, grade, detail):
+    results = run(flaw, "all_reduce int32|int8|uint8 sum", size=2, limit=3 if grade is Grade.HUNG else LIMIT)
+    assert [result.case.dtype for result in results] == ["", "int32", "int8", "uint8", ""]
+    assert [result.grade for result in results] == [*[Grade.SUPPORTED] * 2, grade, *[Grade.SUPPORTED] * 2]
+    assert re.search(detail, results[2].detail)
+
+
+def test_a_timeout_that_never_fires_is_caught():
+    assert having(Grade.HUNG, run("no-timeout", "timeout recv-group", 2, limit=2)) == [
+        "timeout recv-group ranks2"
+    ]
+
+
+def test_a_backend_that_cannot_start_is_a_fault_and_nothing_counts_as_run():
+    start, *rest = run("no-start", "barrier")
+    assert (start.case.operation, start.grade) == (START, Grade.CRASHED)
+    assert "no licence" in start.detail
+    assert {result.grade for result in rest} == {Grade.NOT_RUN}
+
+
+def test_a_crash_after_the_last_case_is_a_fault():
+    faults = [result for result in run("crashes-at-the-end", "barrier world") if result.grade in FAULTS]
+    assert [(result.case.operation, result.grade) for result in faults] == [(END, Grade.CRASHED)]
