@@ -16,3 +16,7 @@ $(SIM_READY): $(SIM_SOURCES) $(READY)
 	rm -rf examples/simulated_device/build
 	$(VENV)/bin/python -m pip install --quiet --no-build-isolation --no-deps ./examples/simulated_device
 	touch $@
+
+ifneq ($(shell command -v $(CXX)),)
+test: $(SIM_READY)
+endif

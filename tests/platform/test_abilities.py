@@ -16,7 +16,7 @@ def what_works(world, attempt, names):
     for name in names:
         try:
             attempt(name, world)
-        except (RuntimeError, TypeError):
+        except (RuntimeError, TypeError, ValueError, IndexError):
             continue
         worked.add(name)
     return worked
@@ -25,11 +25,12 @@ def what_works(world, attempt, names):
 @pytest.mark.parametrize(
     ("field", "attempt", "names"), [("ops", call, abilities.OPS), ("dtypes", carry, DTYPES)]
 )
-def test_gloo_does_what_the_table_says_and_no_more(field, attempt, names):
+@pytest.mark.parametrize("backend", ["gloo", "mpi"])
+def test_a_backend_does_what_the_table_says_and_no_more(backend, field, attempt, names):
     found = everyrank.run(
-        what_works, 2, args=(attempt, sorted(names)), device="cpu", backend="gloo", check="off"
+        what_works, 2, args=(attempt, sorted(names)), device="cpu", backend=backend, check="off"
     )
-    assert found == [listing(backend_of("gloo"), field, "cpu")] * 2
+    assert found == [listing(backend_of(backend), field, "cpu")] * 2
 
 
 def test_asking_gloo_agrees_with_the_table():

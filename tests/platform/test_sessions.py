@@ -45,7 +45,7 @@ def check(outcomes, text, expected):
 
 
 MARKED = """
-import pytest, torch, torch.distributed as dist
+import everyrank, pytest, torch, torch.distributed as dist
 
 dist.Backend.register_backend("mine", lambda *args: dist.ProcessGroupGloo(*args), devices=["cpu"])
 pytestmark = pytest.mark.ranks(2, backend=["gloo", "mine"])
@@ -79,6 +79,15 @@ def test_absent_and_skipped(world):
 @pytest.mark.ranks_skip(reason="slip", device="cdua")
 def test_misspelt(world):
     pass
+
+@pytest.mark.ranks_skip(reason="whole class", backend="mine")
+class TestCase(everyrank.DistributedTestCase):
+    world_size = [2, 3]
+    backend = ["gloo", "mine"]
+
+    @pytest.mark.ranks_xfail(reason="in a case", device="cpu", raises=AssertionError)
+    def test_case(self):
+        self.assertEqual(self.world.size, 2)
 """
 
 
@@ -96,8 +105,14 @@ def test_markers_and_a_backend_that_only_torch_knows(tmp_path, monkeypatch):
         "test_absent[ranks2]": ["skipped", "needs 2 xpu devices, found 0"],
         "test_absent_and_skipped[ranks2]": ["skipped", "on purpose"],
         "test_misspelt[ranks2]": ["error", "Did you mean 'cuda'"],
+        "test_case[ranks2-gloo]": ["passed"],
+        "test_case[ranks3-gloo]": ["xfailed", "in a case"],
+        "test_case[ranks2-mine]": ["skipped", "whole class"],
+        "test_case[ranks3-mine]": ["skipped", "whole class"],
     }
-    check(*session(tmp_path, MARKED), expected)
+    outcomes, text = session(tmp_path, MARKED)
+    check(outcomes, text, expected)
+    assert "2 tests skipped for a missing device or backend" in text
 
     outcomes, text = session(tmp_path, MARKED, "--ranks-require", "-k", "absent")
     assert not outcomes["test_absent[ranks2]"].startswith(("passed", "skipped")), text
@@ -120,8 +135,10 @@ def test_xdist_workers_never_share_a_device(tmp_path, monkeypatch):
     source = """
         import pathlib, time, pytest, torch, torch.distributed as dist
 
+        pooled = pytest.mark.ranks(engine="pool")
+
         @pytest.mark.ranks(1, 2, 3, device="sim")
-        @pytest.mark.parametrize("again", range(4))
+        @pytest.mark.parametrize("again", [0, 1, *(pytest.param(n, marks=pooled) for n in (2, 3))])
         def test_alone(world, again, worker_id):
             pathlib.Path(worker_id).touch()
             claim = pathlib.Path(f"device{torch.sim.physical_index()}")

@@ -45,7 +45,15 @@ COMMON_DTYPES = frozenset(
 )
 
 GPU_OPS = OPS - {"monitored_barrier", "all_gather_coalesced"}
-MPI_OPS = OPS - _COALESCED - {"monitored_barrier"}
+MPI_DTYPES = frozenset({"uint8", "int8", "int16", "int32", "int64", "float32", "float64"})
+
+
+def mpi_ops(device: str) -> frozenset[str]:
+    ops = OPS - _COALESCED - {"monitored_barrier"}
+    # Measured on torch 2.6. On a later one a test runs, and fails if they are still missing.
+    if build.release() <= (2, 6):
+        ops -= {"all_gather_into_tensor", "reduce_scatter", "reduce_scatter_tensor"}
+    return ops
 
 
 def gloo_ops(device: str) -> frozenset[str]:

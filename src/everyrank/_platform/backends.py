@@ -58,8 +58,8 @@ _BUILT_IN = {
             "mpi",
             devices=("cpu", "cuda"),
             launcher="mpirun",
-            ops=abilities.MPI_OPS,
-            dtypes=abilities.COMMON_DTYPES - {"bool", "float16", "bfloat16"} | {"int16"},
+            ops=abilities.mpi_ops,
+            dtypes=abilities.MPI_DTYPES,
         ),
     )
 }
