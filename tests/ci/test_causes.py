@@ -76,3 +76,17 @@ def test_the_exception_inside_a_launchers_wrapper_is_the_cause():
     )
     text = "\n".join(f"E       {line}" for line in message.splitlines())
     assert cause_of(message, text).headline == "KeyError: 7"
+
+
+def test_deadlocks_are_told_apart_by_where_they_are():
+    def key(size, place):
+        summary = f"Deadlock on {size} ranks: rank 0 waits for ranks 1-{size - 1}.  [collective-mismatch]"
+        return cause_of(summary, f"{summary}\n  rank 0  barrier()  {place}").key
+
+    assert key(4, "train.py:88 in fit") == key(8, "train.py:88 in fit") != key(4, "io.py:3 in save")
+
+
+def test_one_ranks_lack_of_memory_does_not_hide_anothers_bug():
+    first = "Rank 0 of 2 failed: MemoryError"
+    assert cause_of(first, f"{first}\n\nRank 1 was stopped.").infrastructure == "out of memory"
+    assert cause_of(first, f"{first}\n\nRank 1 of 2 failed in teardown: KeyError: 3").infrastructure == ""

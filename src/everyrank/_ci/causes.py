@@ -8,11 +8,17 @@ from dataclasses import dataclass, field
 
 _HEADLINE = 300
 _SEARCHED = 100_000
-"""How much of a failure's text is read, from its end, where the exception is."""
+"""How much of a failure's text is read."""
 
 _PHASE = re.compile(r'failed on (?:setup|teardown) with "(.*?)"?$', re.DOTALL)
 _RAISED = re.compile(r"(?:\w+\.)*\w*(?:Error|Exception|Exit|Interrupt)\w*(?::|$)")
 _TRACEBACK = "Traceback (most recent call last):"
+# The reports of ranked tests: one such line for each distinct failure, or a finding with its code.
+_ON_RANKS = re.compile(
+    r"^Ranks? [\d, -]+ of \d+ (?:failed[a-z -]*: )?(.*?)(?:  \(on ranks? [\d, -]+\))?$", re.M
+)
+_WITHOUT_EXCEPTION = re.compile(r"^Ranks? [\d, -]+ of \d+ (?!failed)|  \[[a-z-]+\]$")
+_PLACE = re.compile(r'\b(\w+\.py)(?:", line |:)\d+,? in (\S+)')
 _ESCAPES = re.compile(r"(?:\x1b|#x1B)\[[0-9;]*m")
 _CODES_OWN = re.compile(
     r"\b(?:Assertion|Attribute|Import|Key|ModuleNotFound|Name|Syntax|Type)Error\b|\bFailed: |^assert\b"
@@ -25,7 +31,6 @@ _MACHINE = {
         r"|Cannot allocate memory|can't allocate memory|std::bad_alloc"
     ),
     "full disk": re.compile(r"No space left on device|Disk quota exceeded"),
-    "lost runner": re.compile(r"\[lost-node\]"),
 }
 
 _IN_PATH = r"""[^\s'"),:]"""
@@ -43,6 +48,7 @@ _VARYING = [
         (r"\b\d{1,3}(?:\.\d{1,3}){3}\b", "<host>"),
         (r"\b(port|pid|process)\b[ =:]{1,2}\d+", r"\1 <number>"),
         (r"\branks? \d+(?:(?:-|, )\d+)*", "rank <number>"),
+        (r"\bon \d+ ranks\b", "on <number> ranks"),
         (r"\bgw\d+\b", "<worker>"),
         (r"\b\d+(?:\.\d+)? ?(ms|s|seconds|bytes|[KMG]iB)\b", r"<number> \1"),
     )
@@ -66,15 +72,32 @@ class Cause:
         return hashlib.sha256(shape.encode(errors="replace")).hexdigest()[:16]
 
 
+def is_report(text: str) -> bool:
+    """Whether this is everyrank's own report, which leads with its cause where pytest's ends with it."""
+    first = text.lstrip().partition("\n")[0]
+    return bool(_ON_RANKS.match(first) or _WITHOUT_EXCEPTION.search(first))
+
+
 def cause_of(message: str, text: str) -> Cause:
-    headline = _headline(_ESCAPES.sub("", message[:_SEARCHED]), _ESCAPES.sub("", text[-_SEARCHED:]))
-    # Only the exception's own line counts. A test's source, or its assertion, may well speak of memory.
-    kinds = (kind for kind, sign in _MACHINE.items() if sign.search(headline))
-    infrastructure = "" if _CODES_OWN.search(headline) else next(kinds, "")
-    key = headline[: 3 * _HEADLINE]
+    ours = is_report(text)
+    searched = _ESCAPES.sub("", text[:_SEARCHED] if ours else text[-_SEARCHED:])
+    headline = _headline(_ESCAPES.sub("", message[:_SEARCHED]), searched)
+    # Only an exception's own line counts: a test's source may well speak of memory. And one rank's lack
+    # of memory must not hide another's bug.
+    troubles = [_trouble(line) for line in (headline, *(_ON_RANKS.findall(searched) if ours else ()))]
+    key = _ON_RANKS.sub(r"\1", headline)[: 3 * _HEADLINE]
     for pattern, standin in _VARYING:
         key = pattern.sub(standin, key)
-    return Cause(headline[:_HEADLINE], key[:_HEADLINE], infrastructure, text)
+    key = key[:_HEADLINE]
+    # All timeouts begin alike, and so do all deadlocks.
+    if _WITHOUT_EXCEPTION.search(headline) and (place := _PLACE.search(searched)):
+        key += f" ({place[1]}, in {place[2]})"
+    return Cause(headline[:_HEADLINE], key, troubles[0] if all(troubles) else "", text)
+
+
+def _trouble(line: str) -> str:
+    kinds = (kind for kind, sign in _MACHINE.items() if sign.search(line))
+    return "" if _CODES_OWN.search(line) else next(kinds, "")
 
 
 def _headline(message: str, text: str) -> str:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from everyrank._ci.causes import is_report
 from everyrank._ci.triage import Failure, Kind, Triage
 
 VERSION = 1
@@ -99,12 +100,9 @@ def _group(group: Sequence[Failure]) -> Iterator[str]:
 
 
 def _details(text: str) -> list[str]:
-    """Our reports lead with the cause, and pytest's end with it."""
-    lines = [_one_line(line) for line in text.strip().splitlines() if line.strip()]
-    ends_with_cause = lines and (re.search(r":\d+: \w+$", lines[-1]) or lines[-1].startswith("E "))
-    leads_with_cause = lines and re.match(r"(Deadlock|Ranks?|Timeout)\b", lines[0])
-    shown = lines[-_DETAIL_LINES:] if ends_with_cause and not leads_with_cause else lines[:_DETAIL_LINES]
-    return shown if len(shown) > 1 else []
+    lines = [line for line in text.splitlines() if line.strip()]
+    shown = lines[1 : _DETAIL_LINES + 1] if is_report(text) else lines[-_DETAIL_LINES:]
+    return [_one_line(line) for line in shown] if len(lines) > 1 else []
 
 
 def _count(number: int, noun: str) -> str:
