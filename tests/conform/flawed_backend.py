@@ -156,6 +156,8 @@ class Flawed(dist.ProcessGroup):
             self._closed = True
         if first.dtype == torch.int8 and (self._closed or (flaw("one-rank-refuses") and self.rank() == 1)):
             raise RuntimeError("no int8")
+        if flaw("no-all-reduce"):
+            raise NotImplementedError("allreduce")
         if flaw("typo") and first.dtype == torch.int8:
             raise KeyError(first.dtype)
         if flaw("first-tensor-only"):

@@ -28,9 +28,11 @@ def having(grade, results):
     return [result.case.id for result in results if result.grade is grade]
 
 
-def test_a_sound_backend_passes_every_case():
-    results = run("none", "*")
-    assert len(results) > 1000
+def test_without_a_flaw_it_passes_even_what_gloo_fails():
+    # The dtypes that gloo lacks and those that the flaws below are caught with.
+    dtypes = "float32|float64|float8_e4m3fn|int32|int16"
+    results = run("none", dtypes) + run("none", "barrier|*_object*|invalid_argument|timeout")
+    assert len(results) > 700
     assert [result for result in results if result.grade is not Grade.SUPPORTED] == []
 
 
@@ -49,7 +51,9 @@ def test_a_sound_backend_passes_every_case():
         ("empty-future", "ddp default|allreduce-hook|no-sync", "the gradient of"),
         ("shared-buffer", "all_reduce many", "is wrong"),
         ("forgotten-rank", "all_reduce|reduce float32 sum world plain", "is wrong"),
-        ("forgotten-rank", "ddp|autograd.all_reduce world", "is wrong"),
+        ("forgotten-rank", "ddp default|fp16-hook|unused|sparse|checkpoint world", "the gradient of"),
+        ("forgotten-rank", "autograd.all_reduce|autograd.reduce_scatter world", "the result is wrong"),
+        ("first-shard-for-all", "autograd.all_gather world", "the gradient is wrong"),
         ("narrow-arithmetic", "all_reduce float64", "is wrong"),
         ("average-over-world", "all_reduce avg subgroup|halves", "is wrong"),
         ("dropped-tail", "broadcast|all_reduce large", "is wrong"),
@@ -112,3 +116,18 @@ def test_a_backend_that_cannot_start_is_a_fault_and_nothing_counts_as_run():
 def test_a_crash_after_the_last_case_is_a_fault():
     faults = [result for result in run("crashes-at-the-end", "barrier world") if result.grade in FAULTS]
     assert [(result.case.operation, result.grade) for result in faults] == [(END, Grade.CRASHED)]
+
+
+def test_an_operation_that_always_hangs_is_given_up_and_the_others_are_run():
+    results = run("hangs", "all_reduce|all_gather int8", size=2, limit=1.5)
+    grades = [result.grade for result in results if result.case.operation == "all_reduce"]
+    assert grades == [Grade.HUNG] * 3 + [Grade.NOT_RUN] * 4
+    assert "all_gather int8 sync world plain ranks2" in having(Grade.SUPPORTED, results)
+
+
+def test_a_clean_error_stays_clean_where_all_reduce_never_works():
+    results = run("no-all-reduce", "all_reduce|all_gather int32|int8 sync")
+    assert {(result.case.operation, result.grade) for result in results[1:-1]} == {
+        ("all_reduce", Grade.UNSUPPORTED),
+        ("all_gather", Grade.SUPPORTED),
+    }

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import re
+import sys
+import traceback
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -41,10 +45,13 @@ def _classify(error: Exception) -> Report:
     if isinstance(error, Mismatch):
         return Report(Ending.MISMATCH, str(error))
     message = _SOURCE_LINE.sub("", str(error).strip()).partition("\n")[0][:300]
-    text = f"{type(error).__name__}: {message}"
+    # torch declines some calls with a bare assert.
+    text = f"{type(error).__name__}: {message or traceback.extract_tb(error.__traceback__)[-1].line}"
     if isinstance(error, TimeoutError) or _TIMED_OUT.search(message):
         return Report(Ending.TIMED_OUT, text, spent=True)
-    if isinstance(error, RuntimeError | ValueError | TypeError) and not _CUT_OFF.search(message):
+    if isinstance(error, RuntimeError | ValueError | TypeError | AssertionError) and not _CUT_OFF.search(
+        message
+    ):
         return Report(Ending.REFUSED, text)
     return Report(Ending.BROKE, text, spent=True)
 
@@ -97,10 +104,23 @@ def _perform(t: Trial) -> None:
     t.verify()
 
 
+def _take_turns() -> None:
+    """Keeps a thread that wakes from displacing the one that woke it.
+
+    gloo's network thread spins while the displaced thread holds a lock, which with more ranks than cores
+    takes longer than the cases themselves.
+    """
+    if sys.platform == "linux":
+        for thread in os.listdir("/proc/self/task"):
+            with suppress(OSError):
+                os.sched_setscheduler(int(thread), os.SCHED_BATCH, os.sched_param(0))
+
+
 def _start(world: Any, cases: Sequence[Case], folder: Path) -> _Runner:
     """Does what is slow before the first case's clock starts."""
     # Several of the calls under test are deprecated in some versions of torch.
     warnings.simplefilter("ignore")
+    _take_turns()
     for operation in {case.operation for case in cases}:
         _body(operation)
     runner = _Runner(world, folder)
