@@ -35,7 +35,7 @@ def _literal(text: str) -> str:
 def _machine(runner: Runner) -> dict[str, Any]:
     size = runner.resource_class or runner.label[0]
     if not runner.resource_class:
-        if size.startswith("ubuntu-") and runner.device == "cpu":
+        if size.startswith("ubuntu-"):
             size = "medium"
         elif not _RESOURCE_CLASS.fullmatch(size):
             raise UsageError(

@@ -30,6 +30,7 @@ class Runner:
 
     name: str = "cpu"
     label: tuple[str, ...] = ("ubuntu-latest",)
+    """Empty for an accelerator that only CircleCI has."""
     device: str = "cpu"
     devices: int | None = None
     """None on a CPU runner that takes worlds of any size."""
@@ -198,6 +199,7 @@ def _runner(table: Mapping[str, Any], shared: Mapping[str, Any], number: int) ->
             raise UsageError(f"{where} must say how many {device} devices it has, as in `devices = 4`.")
         if "label" not in values and "resource_class" not in values:
             raise UsageError(f"{where} needs the `label` of a machine that has {device} devices.")
+        values.setdefault("label", ())
         values.setdefault("cost", 10 * values["devices"])
     label = unicodedata.normalize("NFKD", "-".join(values.get("label", [])))
     words = re.findall(r"\w+", label.encode("ascii", "ignore").decode())

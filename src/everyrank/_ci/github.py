@@ -34,7 +34,7 @@ def _literal(text: str) -> str:
 
 
 def _machine(runner: Runner) -> dict[str, Any]:
-    if runner.device != "cpu" and runner.label == Runner.label:
+    if not runner.label:
         raise UsageError(f"Runner {runner.name!r} needs the `label` of a machine with {runner.device}.")
     labels = [_literal(label) for label in runner.label]
     env = {name: _literal(value) for name, value in runner.env.items()}

@@ -39,6 +39,8 @@ class Demand:
     device: str = ""
     backend: str = ""
     share_devices: bool = False
+    fault: str = ""
+    """What is wrong with the marker on this machine, such as a device whose package is not installed."""
 
     def __str__(self) -> str:
         ranks = "a rank on each device" if self.size == "all" else f"a world of {self.size}"
@@ -74,6 +76,8 @@ def job_name(runner: Runner, distributed: bool) -> str:
 
 def obstacle(runner: Runner, demand: Demand, device_of: DeviceOf) -> str:
     """Why the runner cannot run such a test; empty if it can."""
+    if demand.fault:
+        return demand.fault
     kind, own = _facts(runner, device_of)
     device = runner.device if demand.device in ("", "auto") else demand.device
     if device not in ("cpu", kind, runner.device):
@@ -167,7 +171,8 @@ def _explain(config: Config, forgotten: Sequence[str], tests: Tests, device_of: 
     lines = [f"No runner can run {len(forgotten)} of the tests."]
     for demand, ids in by_demand.items():
         reasons = (f"{runner.name} {obstacle(runner, demand, device_of)}" for runner in config.runners)
-        lines.append(f"These need {demand}, but {'; '.join(reasons)}:")
+        why = f"These need {demand}, but {'; '.join(reasons)}:"
+        lines.append(f"These have a faulty marker. {demand.fault}" if demand.fault else why)
         lines += [f"  {test}" for test in ids[:_NAMED]]
         lines += [f"  and {len(ids) - _NAMED} more"] * (len(ids) > _NAMED)
     lines.append("In [tool.everyrank.ci] of pyproject.toml, add a runner or list the tests as `unplanned`.")

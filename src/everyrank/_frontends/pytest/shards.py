@@ -40,13 +40,16 @@ def _parse_shard(text: str) -> tuple[int, int]:
 
 
 def _tests(items: Sequence[pytest.Item]) -> plan.Tests:
-    tests: dict[str, plan.Demand | None] = {}
-    for item in items:
+    return {item.nodeid: _demand(item) for item in items}
+
+
+def _demand(item: pytest.Item) -> plan.Demand | None:
+    try:
         asked = needs(item)
-        tests[item.nodeid] = asked and plan.Demand(
-            asked.size, asked.device, asked.backend, asked.share_devices
-        )
-    return tests
+    except UsageError as error:
+        # One test must not stop every job. It gets none, and the plan names it.
+        return plan.Demand(fault=str(error))
+    return asked and plan.Demand(asked.size, asked.device, asked.backend, asked.share_devices)
 
 
 def _is_worker(config: pytest.Config) -> bool:
@@ -97,8 +100,7 @@ class Shards:
         if _is_worker(self.config):
             self.config.workeroutput["everyrank_shard"] = self.split, self.emptied  # type: ignore[attr-defined]
         elif path := self.config.getoption("ranks_inventory"):
-            with _as_usage_error():
-                inventory.write(Path(path), _tests(session.items), self.known)
+            inventory.write(Path(path), _tests(session.items), self.known)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: object) -> None:
