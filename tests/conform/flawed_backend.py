@@ -10,6 +10,7 @@ import os
 import pickle
 import signal
 import threading
+import time
 from concurrent import futures
 from datetime import timedelta
 
@@ -91,6 +92,8 @@ class Flawed(dist.ProcessGroup):
         super().__init__(rank, size)
         if flaw("no-start"):
             raise RuntimeError("no licence")
+        if flaw("slow-to-connect") and rank == 1:
+            time.sleep(0.6)
         self._gloo = dist.ProcessGroupGloo(
             store, rank, size, timedelta(hours=1) if flaw("no-timeout") else timeout
         )

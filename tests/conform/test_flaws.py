@@ -106,6 +106,10 @@ def test_a_timeout_that_never_fires_is_caught():
     ]
 
 
+def test_a_backend_that_takes_longer_to_connect_than_the_timeout_under_test_is_not_blamed():
+    assert {result.grade for result in run("slow-to-connect", "timeout recv-group", 2)} == {Grade.SUPPORTED}
+
+
 def test_a_backend_that_cannot_start_is_a_fault_and_nothing_counts_as_run():
     start, *rest = run("no-start", "barrier")
     assert (start.case.operation, start.grade) == (START, Grade.CRASHED)

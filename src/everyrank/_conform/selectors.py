@@ -12,6 +12,9 @@ from everyrank._conform.cases import Case, Grade, Result
 from everyrank._model.errors import UsageError
 from everyrank._model.names import unknown
 
+# A selector as its alternatives for each of a case's slots, and the results that it stands for.
+_Named = dict[tuple[tuple[str, ...], ...], list[Result]]
+
 
 class Index:
     """Finds the cases that have every word of a selector."""
@@ -62,7 +65,7 @@ def clusters(results: Sequence[Result], grades: Collection[Grade]) -> list[Clust
     """A few selectors that between them name every case with one of `grades`, and none that is supported."""
     found = []
     for grade in grades:
-        named: dict[tuple[tuple[str, ...], ...], list[Result]] = {}
+        named: _Named = {}
         for operation in dict.fromkeys(result.case.operation for result in results if result.grade is grade):
             named |= _cover([result for result in results if result.case.operation == operation], grade)
         # Operations are joined last, so that a selector stays about one operation where it can.
@@ -75,11 +78,11 @@ def clusters(results: Sequence[Result], grades: Collection[Grade]) -> list[Clust
     return found
 
 
-def _cover(results: list[Result], grade: Grade) -> dict[tuple[tuple[str, ...], ...], list[Result]]:
+def _cover(results: list[Result], grade: Grade) -> _Named:
     """For the results of one operation: each case gets the widest selector that stays true."""
     fine = [result.case.slots for result in results if result.grade is Grade.SUPPORTED]
     left = [result for result in results if result.grade is grade]
-    named = {}
+    named: _Named = {}
     while left:
         slots = left[0].case.slots
 
@@ -96,9 +99,7 @@ def _cover(results: list[Result], grade: Grade) -> dict[tuple[tuple[str, ...], .
     return named
 
 
-def _join(
-    named: dict[tuple[tuple[str, ...], ...], list[Result]], slot: int
-) -> dict[tuple[tuple[str, ...], ...], list[Result]]:
+def _join(named: _Named, slot: int) -> _Named:
     """Makes one selector of those that differ only in their word for `slot`."""
     alike = defaultdict(list)
     for key in named:

@@ -170,7 +170,7 @@ def _lists(t: Trial) -> tuple[list[Tensor], list[Tensor]]:
 
 def group_broadcast(t: Trial) -> Any:
     values, own = _lists(t)
-    options = dist.BroadcastOptions()  # type: ignore[attr-defined]
+    options = dist.BroadcastOptions()
     options.rootRank, options.rootTensor = t.root, len(own) - 1
     expected = values[len(own) * t.root + options.rootTensor]
     return t.group.broadcast([t.change(value, expected) for value in own], options)
@@ -179,7 +179,7 @@ def group_broadcast(t: Trial) -> Any:
 def group_allreduce(t: Trial) -> Any:
     values, own = _lists(t)
     expected = reference.all_reduce(values, "sum")
-    options = dist.AllreduceOptions()  # type: ignore[attr-defined]
+    options = dist.AllreduceOptions()
     return t.group.allreduce([t.change(value, expected) for value in own], options)
 
 

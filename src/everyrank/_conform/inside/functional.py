@@ -77,7 +77,7 @@ def _differentiate(
         tensor = t.place(inputs[t.rank].detach()).requires_grad_()
         # Arithmetic on the result is what waits for it.
         output = real(tensor) * 1
-        output.backward(t.place(upstream[t.rank]))  # type: ignore[no-untyped-call]
+        output.backward(t.place(upstream[t.rank]))
     t.compare(output, outputs[t.rank].detach(), "the result")
     t.compare(None if tensor.grad is None else tensor.grad * 1, gradient, "the gradient")
 
@@ -89,7 +89,7 @@ def _cut(inputs: list[Tensor]) -> list[tuple[Tensor, ...]]:
 def autograd_broadcast(t: Trial) -> None:
     _differentiate(
         t,
-        lambda tensor: differentiable.broadcast(tensor, t.world_root, t.group),  # type: ignore[no-untyped-call]
+        lambda tensor: differentiable.broadcast(tensor, t.world_root, t.group),
         lambda inputs, _: inputs[t.root].clone(),
     )
 
@@ -97,7 +97,7 @@ def autograd_broadcast(t: Trial) -> None:
 def autograd_all_reduce(t: Trial) -> None:
     _differentiate(
         t,
-        lambda tensor: differentiable.all_reduce(tensor, group=t.group),  # type: ignore[no-untyped-call]
+        lambda tensor: differentiable.all_reduce(tensor, group=t.group),
         lambda inputs, _: reference.all_reduce(inputs, "sum").clone(),
     )
 

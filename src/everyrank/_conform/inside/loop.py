@@ -36,8 +36,8 @@ _SOURCE_LINE = re.compile(r"\[[^\]]*\.(cc|cpp|h):\d+\] ")
 
 
 def _body(operation: str) -> Callable[[Trial], Any]:
-    body: Callable[[Trial], Any]
-    body = getattr(import_module(f"{__package__}.{_MODULES[operation]}"), operation.replace(".", "_"))
+    module = import_module(f"{__package__}.{_MODULES[operation]}")
+    body: Callable[[Trial], Any] = getattr(module, operation.replace(".", "_"))
     return body
 
 

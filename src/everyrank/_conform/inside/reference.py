@@ -25,7 +25,7 @@ _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 def join(parts: Sequence[Tensor]) -> Tensor:
     """The parts one after another along the first dimension, which scalars are given."""
-    return torch.cat([torch.atleast_1d(part) for part in parts])  # type: ignore[no-untyped-call]
+    return torch.cat([torch.atleast_1d(part) for part in parts])
 
 
 def all_reduce(inputs: Sequence[Tensor], op: str) -> Tensor:
