@@ -49,7 +49,9 @@ def _demand(item: pytest.Item) -> plan.Demand | None:
     except UsageError as error:
         # One test must not stop every job. It gets none, and the plan names it.
         return plan.Demand(fault=str(error))
-    return asked and plan.Demand(asked.size, asked.device, asked.backend, asked.share_devices)
+    if asked is None:
+        return None
+    return plan.Demand(asked.size, asked.device, asked.backend, asked.share_devices)
 
 
 def _is_worker(config: pytest.Config) -> bool:
