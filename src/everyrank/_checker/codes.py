@@ -11,6 +11,7 @@ CODES: Mapping[str, Literal["error", "warning"]] = {
     "group-mismatch": "error",
     "peer-finished": "error",
     "deadlock": "error",
+    "group-out-of-step": "warning",
     "shape-differs": "warning",
     "written-in-flight": "warning",
     "never-awaited": "warning",

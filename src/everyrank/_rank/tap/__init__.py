@@ -1,21 +1,148 @@
-"""Records a rank's collectives, sends, waits and groups for the checker."""
+"""Records a rank's collectives, sends, waits and groups for the checker, and adds no communication of its own.
+
+Importing this package does not import torch.
+"""
 
 from __future__ import annotations
 
+import functools
+import os
 import socket
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from everyrank._checker import threads
+from everyrank._checker.calls import GATE, Call, Group
+
+if TYPE_CHECKING:
+    from everyrank._rank.tap.recorder import Recorder
+
+_recorder: Recorder | None = None
+"""The current test's, and after `finish` the last one's."""
 
 
+@functools.cache
 def install() -> str | None:
+    """Hook into torch, inertly until `start`. Returns why that is impossible, if it is."""
+    try:
+        from everyrank._rank import torch_private
+        from everyrank._rank.tap import (
+            groups,
+            kernels,
+            lifetimes,
+            operators,
+            patching,
+            recorder,
+            sites,
+            waits,
+        )
+
+        for module in (torch_private, groups, kernels, lifetimes, operators, recorder, sites, waits):
+            patching.hide_from_compiler(module)
+        kernels.install()
+        waits.install()
+        lifetimes.install()
+    except Exception as error:
+        version = getattr(sys.modules.get("torch"), "__version__", "")
+        return f"the tap does not fit torch {version} ({type(error).__name__}: {error})"
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_forget)
     return None
 
 
 def start(stream: socket.socket | None, rank: int) -> None:
-    pass
+    """Record until `finish`. Without a stream, only `clean` and listeners learn anything."""
+    global _recorder
+    if install() is None:
+        from everyrank._rank.tap import lifetimes
+        from everyrank._rank.tap.recorder import Active, Recorder
+
+        _recorder = Active.recorder = Recorder(stream, rank, Active.defaults)
+        lifetimes.announce(_recorder)
+
+
+def failed() -> None:
+    """The test has raised or skipped on this rank, so its further calls are no longer the program's."""
+    if recorder := _active():
+        recorder.send(("failed",))
 
 
 def finish() -> None:
-    pass
+    if recorder := _active():
+        _deactivate()
+        recorder.close(*([("lingers",)] if _has_busy_threads() else []))
 
 
 def clean() -> bool:
+    """Whether the last test left its groups fit for another: every call was seen to end, and none raised."""
+    return _recorder is not None and not _recorder.spoiled and not _recorder.open
+
+
+@contextmanager
+def gate() -> Iterator[None]:
+    """Goes around a wait, outside torch, for all ranks to reach the same point."""
+    recorder = _active()
+    if recorder is None:
+        yield
+        return
+    from everyrank._rank.tap.sites import origin
+
+    known = recorder.define(Call("gate", Group(GATE, "gate", (), "")), origin([], "", ""))
+    flight, thread = recorder.issue(known, accepted=True), threading.get_ident()
+    recorder.waits(thread, (flight,), "")
+    try:
+        yield
+    finally:
+        flight.end()
+        recorder.send(("resumed", thread))
+
+
+@contextmanager
+def listen(listener: Callable[[Call], None]) -> Iterator[bool]:
+    """Have `listener` told of each collective, send and receive of this process. Yields whether it will be.
+
+    It runs on the calling thread, before the call is made. `Call.nbytes` is the size of this rank's own piece.
+    """
+    recorder = _active()
+    if recorder is None:
+        yield False
+        return
+    recorder.listeners = [*recorder.listeners, listener]
+    try:
+        yield True
+    finally:
+        recorder.listeners = [other for other in recorder.listeners if other is not listener]
+
+
+def _active() -> Recorder | None:
+    if _recorder is None:
+        return None
+    from everyrank._rank.tap.recorder import Active
+
+    return Active.recorder
+
+
+def _deactivate() -> None:
+    from everyrank._rank.tap.recorder import Active
+
+    Active.recorder = None
+
+
+def _forget() -> None:
+    if _recorder is not None:
+        _deactivate()
+        _recorder.disconnect()
+
+
+def _has_busy_threads() -> bool:
+    for thread, innermost in sys._current_frames().items():
+        stack, frame = [], innermost
+        while frame is not None:
+            stack.append((frame.f_code.co_filename, frame.f_code.co_name))
+            frame = frame.f_back  # type: ignore[assignment]
+        if thread != threading.get_ident() and not threads.is_idle(stack):
+            return True
     return False

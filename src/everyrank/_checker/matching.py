@@ -1,0 +1,250 @@
+"""Takes each rank's events, in that rank's order, and matches the calls.
+
+How the ranks' streams interleave makes no difference to what is found.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from everyrank._checker import compare
+from everyrank._checker.births import Birth, Births
+from everyrank._checker.calls import GATE, PATIENCE, POINT_TO_POINT, UNCHECKED, Call, Group, share
+from everyrank._checker.mail import Mail
+from everyrank._checker.state import Lane, Meeting, Op, Rank, Wait
+
+
+class Clash(NamedTuple):
+    """Calls that met and differ."""
+
+    aspects: list[str]
+    ops: dict[int, Op]
+    """By rank. A collective's latecomers still join."""
+    meeting: Meeting | None
+
+
+class Matcher:
+    def __init__(self, size: int, *, history: int = 3):
+        self.size = size
+        self.ranks = [Rank(deque(maxlen=history)) for _ in range(size)]
+        self.lanes: dict[Group, Lane] = {}
+        self.mail = Mail()
+        self.births = Births(size)
+        self.failures: list[int] = []
+        """The ranks that failed, earliest first."""
+        self.blind = False
+        """Some rank's record is incomplete, so nothing can be concluded."""
+        self.partings: list[Meeting] = []
+        """Where the members' lines first differed, and where they last began to."""
+        self.clashes: list[Clash] = []
+        self.odd_births: list[Birth] = []
+        self.flags: list[tuple[str, Op]] = []
+        """What ranks found out by themselves, with its code."""
+        self._joined: dict[int, set[int]] = {}
+        self._strangers = {UNCHECKED}
+        self._seen: set[object] = set()
+
+    def trusts(self, group: Group) -> bool:
+        """Whether the group's members are known to be our ranks."""
+        return group.epoch == GATE or len(self._joined.get(group.epoch, ())) == self.size
+
+    def joined(self, rank: int, epoch: int, as_rank: int, size: int) -> None:
+        """The rank has made a default group, which need not be the world that we started."""
+        if (as_rank, size) == (rank, self.size):
+            self._joined.setdefault(epoch, set()).add(rank)
+        else:
+            self._strangers.add(epoch)
+
+    def left(self, rank: int, epoch: int, name: str | None) -> None:
+        """The rank has destroyed one group, or all."""
+        self.ranks[rank].destroyed.add((epoch, name))
+
+    def issued(self, rank: int, number: int, call: Call, time: float = 0.0) -> None:
+        """The rank is about to hand a call to the backend, which may refuse it or abort the process."""
+        state = self.ranks[rank]
+        if state.silenced:
+            return
+        if state.shaken and call.site.handling:
+            # Cleaning up after a lost connection is no part of the program that the other ranks are running.
+            self._shake(rank, call.group)
+        op = state.ops[number] = Op(rank, call, time)
+        state.recent.append(op)
+        state.raised = ()
+
+    def accepted(self, rank: int, number: int) -> None:
+        op = self.ranks[rank].ops.get(number)
+        if op is None or op.accepted:
+            return
+        op.accepted = True
+        call = op.call
+        if call.misfilled:
+            self.flagged(rank, number, "strided-tensor")
+        if call.group.epoch in self._strangers:
+            return
+        if call.op == "new_group":
+            birth = self.births.enter(op)
+            if birth is not None and len(birth.lists) > 1 and birth not in self.odd_births:
+                self.odd_births.append(birth)
+            return
+        lane = self.lanes.get(call.group) or self._lane(call.group)
+        if rank in lane.shaken:
+            return
+        if call.op in POINT_TO_POINT:
+            self._paired(self.mail.post(op))
+        else:
+            self._meet(lane, op)
+
+    def refused(self, rank: int, number: int, cut_off: bool = False, time: float = 0.0) -> None:
+        """The call raised before the backend took it, so it has no place in the order."""
+        state = self.ranks[rank]
+        if op := state.ops.pop(number, None):
+            op.raised, op.cut_off, op.ended = True, cut_off, time
+            state.raised = (op,)
+            state.shaken = state.shaken or cut_off
+
+    def waits(
+        self, rank: int, thread: int, numbers: Iterable[int], timeout: float | None, frame: str
+    ) -> None:
+        state = self.ranks[rank]
+        ops = tuple([state.ops[number] for number in numbers if number in state.ops])
+        timed = False
+        for op in ops:
+            if timeout is not None:
+                op.timed = op.timed or timeout < PATIENCE
+            timed = timed or op.timed
+        state.waits[thread] = Wait(ops, timed, frame)
+
+    def resumed(self, rank: int, thread: int) -> None:
+        self.ranks[rank].waits.pop(thread, None)
+
+    def completed(self, rank: int, number: int, sender: int | None = None, time: float = 0.0) -> None:
+        if op := self.ranks[rank].ops.pop(number, None):
+            op.ended = time
+            if not op.paired and op.call.peer is None:
+                self._paired(self.mail.resolve(op, sender))
+
+    def broke(self, rank: int, numbers: Iterable[int], time: float = 0.0) -> None:
+        """A wait for these calls raised."""
+        state = self.ranks[rank]
+        state.shaken = True
+        state.raised = tuple(state.ops.pop(number) for number in numbers if number in state.ops)
+        for op in state.raised:
+            op.raised, op.ended = True, time
+            self._shake(rank, op.call.group)
+
+    def released(self, rank: int, number: int) -> None:
+        """No wait for this call will be seen."""
+        if op := self.ranks[rank].ops.pop(number, None):
+            op.released = True
+            if not op.paired and op.call.peer is None:
+                self.mail.resolve(op, None)
+
+    def flagged(self, rank: int, number: int, code: str) -> None:
+        state = self.ranks[rank]
+        op = state.ops.get(number)
+        if op is not None and not state.silenced and self._is_new((code, rank, op.call.site.lines[:1])):
+            self.flags.append((code, op))
+
+    def went_blind(self, rank: int) -> None:
+        self.blind = True
+
+    def lingers(self, rank: int) -> None:
+        self.ranks[rank].lingering = True
+
+    def finished(self, rank: int) -> None:
+        state = self.ranks[rank]
+        state.finished = not state.failed
+
+    def failed(self, rank: int) -> None:
+        """The rank raised, skipped or died."""
+        state = self.ranks[rank]
+        if state.failed:
+            return
+        # gloo aborts on a thread of its own, at times before the rank can say that the call was accepted.
+        for number, op in list(state.ops.items()):
+            if not op.accepted:
+                self.accepted(rank, number)
+        state.failed = state.silenced = True
+        state.finished = False
+        self.failures.append(rank)
+
+    def silence(self) -> None:
+        """From here on, any rank's calls may be consequences of a failure."""
+        for state in self.ranks:
+            state.silenced = True
+
+    def _lane(self, group: Group) -> Lane:
+        return self.lanes.get(group) or self.lanes.setdefault(group, Lane(group))
+
+    def _shake(self, rank: int, group: Group) -> None:
+        lane = self._lane(group)
+        lane.shaken.add(rank)
+        lane.limit = min(lane.limit, lane.made.get(rank, 0))
+
+    def _meet(self, lane: Lane, op: Op) -> None:
+        rank, call = op.rank, op.call
+        index = lane.made.get(rank, 0)
+        lane.made[rank] = index + 1
+        if index >= lane.limit:
+            return
+        meeting = lane.meetings.get(index)
+        if meeting is None:
+            meeting = lane.meetings[index] = Meeting(lane, index, op)
+        op.meeting, op.index = meeting, index
+        meeting.ops[rank] = op
+        first = meeting.first.call
+        if call is not first:
+            if call.site.lines != first.site.lines and index > lane.last_parted:
+                if index > lane.last_parted + 1:
+                    self.partings[1:] = [meeting]
+                lane.last_parted = index
+            if aspects := compare.collectives(first, call):
+                self._clash(aspects, meeting.ops, meeting, first, call)
+        if call.sends and not meeting.clash:
+            self._compare_splits(meeting, op)
+        if len(meeting.ops) == len(lane.group.members):
+            del lane.meetings[index]
+            if not meeting.clash:
+                for member in meeting.ops.values():
+                    member.meeting = None
+
+    def _compare_splits(self, meeting: Meeting, op: Op) -> None:
+        call, places = op.call, meeting.lane.places
+        meeting.even = meeting.even and len(call.sends) == 1 and call.sends == meeting.first.call.sends
+        if meeting.even:
+            return
+        mine = places[op.rank]
+        for other in meeting.ops.values():
+            theirs = places[other.rank]
+            if other.call.sends and (
+                share(call.sends, theirs) != share(other.call.receives, mine)
+                or share(call.receives, theirs) != share(other.call.sends, mine)
+            ):
+                self._clash(["split sizes"], meeting.ops, meeting, other.call, call)
+                return
+
+    def _paired(self, pair: tuple[Op, Op] | None) -> None:
+        if pair is not None:
+            send, receive = pair
+            if aspects := compare.messages(send.call, receive.call):
+                self._clash(aspects, {op.rank: op for op in pair}, None, send.call, receive.call)
+
+    def _clash(self, aspects: list[str], ops: dict[int, Op], meeting: Meeting | None, *calls: Call) -> None:
+        if meeting is not None and aspects[0] == "operation":
+            meeting.clash = "operation"
+            meeting.lane.limit = min(meeting.lane.limit, meeting.index + 1)
+        elif meeting is not None and compare.CODE_OF[aspects[0]] == "argument-mismatch":
+            meeting.clash = meeting.clash or aspects[0]
+        # A mistake in a loop comes up on every pass. Only an operation's clash is always kept: it ends the
+        # matching in its group, and the earliest one may be the last to come to light.
+        timed = any(call.timeout < PATIENCE for call in calls)
+        lines = frozenset(call.site.lines[:1] for call in calls)
+        if self._is_new(meeting if aspects[0] == "operation" else (aspects[0], timed, lines)):
+            self.clashes.append(Clash(aspects, ops, meeting))
+
+    def _is_new(self, key: object) -> bool:
+        new = key not in self._seen
+        self._seen.add(key)
+        return new

@@ -1,0 +1,114 @@
+"""What the checker remembers. Matched calls are forgotten, so memory follows the work in flight."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from everyrank._checker.calls import PATIENCE, Call, Group
+
+
+class Op:
+    """One call by one rank."""
+
+    __slots__ = (
+        "accepted",
+        "began",
+        "call",
+        "cut_off",
+        "ended",
+        "index",
+        "meeting",
+        "paired",
+        "raised",
+        "rank",
+        "released",
+        "timed",
+    )
+
+    def __init__(self, rank: int, call: Call, began: float):
+        self.rank = rank
+        self.call = call
+        self.began = began
+        self.ended: float | None = None
+        self.accepted = False
+        self.raised = False
+        self.released = False
+        """Its handle was dropped, or the test ended, before anybody waited for it."""
+        self.cut_off = False
+        """It was refused because the connection to the peer had closed."""
+        self.timed = call.timeout < PATIENCE
+        self.meeting: Meeting | None = None
+        """Where a collective waits for the other members. None once they have all come."""
+        self.paired = True
+        """False while a send or a receive is known to have no partner."""
+        self.index: int | None = None
+        """Shared with the calls of the same group and kind that it was matched with."""
+
+
+class Meeting:
+    """The calls that hold the same place in each member's order."""
+
+    __slots__ = ("clash", "even", "first", "index", "lane", "ops")
+
+    def __init__(self, lane: Lane, index: int, first: Op):
+        self.lane = lane
+        self.index = index
+        self.first = first
+        self.ops: dict[int, Op] = {}
+        self.clash = ""
+        """What differs, if the calls cannot work together."""
+        self.even = True
+        """All splits so far are of one size, which spares comparing each pair of members."""
+
+
+@dataclass(eq=False)
+class Lane:
+    """The order of calls in one group."""
+
+    group: Group
+    made: dict[int, int] = field(default_factory=dict)
+    """How many collectives each rank has made."""
+    meetings: dict[int, Meeting] = field(default_factory=dict)
+    limit: float = math.inf
+    """From this index on, the ranks' counts say nothing about which calls belong together."""
+    shaken: set[int] = field(default_factory=set)
+    """Ranks on which a wait in this group has raised."""
+    last_parted: int = -2
+    """The latest index at which the members called from different lines."""
+
+    @cached_property
+    def places(self) -> dict[int, int]:
+        """Each member's rank within the group."""
+        return {rank: place for place, rank in enumerate(self.group.members)}
+
+
+class Wait(NamedTuple):
+    ops: tuple[Op, ...]
+    timed: bool
+    frame: str
+    """The innermost Python function of the thread for as long as it waits, if that is known."""
+
+
+@dataclass(eq=False)
+class Rank:
+    recent: deque[Op]
+    ops: dict[int, Op] = field(default_factory=dict)
+    """Calls that may still be waited for."""
+    waits: dict[int, Wait] = field(default_factory=dict)
+    """By thread. A negative key is a future's callback, which is as good as a thread that waits."""
+    raised: tuple[Op, ...] = ()
+    """The calls that raised, if that is the last thing that the rank did."""
+    destroyed: set[tuple[int, str | None]] = field(default_factory=set)
+    """The epoch and the name of each group that it destroyed. None is all of that epoch."""
+    shaken: bool = False
+    """Some wait has raised."""
+    silenced: bool = False
+    """Its further calls may be consequences of a failure."""
+    failed: bool = False
+    finished: bool = False
+    lingering: bool = False
+    """It finished with threads still running, which may yet make calls that we cannot see."""

@@ -1,0 +1,289 @@
+"""The text of each finding: what happened, the calls with the user's lines, and the rule that was broken."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+
+from everyrank._checker import compare, phrases
+from everyrank._checker.births import Birth
+from everyrank._checker.calls import GATE, POINT_TO_POINT, share
+from everyrank._checker.codes import CODES
+from everyrank._checker.matching import Clash, Matcher
+from everyrank._checker.phrases import Row, ranks, table, verb
+from everyrank._checker.stalls import Stall
+from everyrank._checker.state import Meeting, Op
+from everyrank._model.findings import Finding
+
+_SAME_ORDER = "Every rank of a group must make the same calls in the same order."
+_ALL_CALL = (
+    "Every rank, member or not, must make the same new_group calls in the same order, "
+    "or pass use_local_synchronization=True."
+)
+_RULES = {
+    "operation": _SAME_ORDER,
+    "root": "Every rank must name the same root.",
+    "dtype": "The backend copies raw bytes, so every rank must pass the same dtype.",
+    "size": "Every rank must pass the same number of elements: pad, or exchange the sizes first.",
+    "split sizes": "What each rank sends to another must be what that rank expects from it.",
+    "reduce op": "Every rank must pass the same op, or the result is a mixture of them.",
+    "shape": "Elements are paired by their position in memory. If that is meant, flatten the tensors first.",
+    "length": "The end of the receiver's buffer keeps its old values, and NCCL would hang. Use equal sizes.",
+    "strides": "gloo pairs elements by their position in memory. Call .contiguous() on every rank.",
+}
+_FLAGS = {
+    "never-awaited": (
+        "{who} started {name} and never waited for it.",
+        "Until wait() returns, the result is not there and errors go unseen, and gloo cancels a send or a "
+        "receive whose handle is dropped. Keep the handle and call wait().",
+    ),
+    "written-in-flight": (
+        "{who} changed a tensor while {name} was still using it.",
+        "What the other ranks get then depends on timing. Call wait() before writing, or pass a clone.",
+    ),
+    "strided-tensor": (
+        "{who} gave {name} a tensor whose layout gloo mishandles.",
+        "gloo ignores these strides and uses the wrong elements, without an error. "
+        "Pass tensor.contiguous() and copy the result back.",
+    ),
+}
+
+
+def clash(found: Clash, matcher: Matcher) -> Finding:
+    ops = sorted(found.ops.values(), key=lambda op: op.rank)
+    aspect, meeting = found.aspects[0], found.meeting
+    code = compare.CODE_OF[aspect]
+    if meeting is None:
+        return _message_clash(code, aspect, ops)
+    where = phrases.group(meeting.lane.group)
+    culprits: Sequence[int] = ()
+    if aspect == "operation":
+        callers: dict[str, list[int]] = {}
+        for op in ops:
+            callers.setdefault(op.call.site.api or op.call.op, []).append(op.rank)
+        sides = [f"{verb(who, 'calls', 'call')} {name}" for name, who in list(callers.items())[:3]]
+        summary = f"Different collectives met: {sides[0]} while {' and '.join(sides[1:]) or 'others differ'}."
+    elif aspect == "split sizes":
+        sender, receiver, sent, expected = _wrong_split(meeting)
+        culprits = (sender, receiver)
+        summary = f"In {_name(ops)}, rank {sender} sends {sent} elements to rank {receiver}, which expects {expected}."
+    else:
+        summary = f"The ranks disagree on the {' and the '.join(found.aspects)} in {_name(ops)}."
+    details = [
+        f"Call {meeting.index + 1} on {where} differs:",
+        *table((phrases.row(op, inner=aspect != "operation") for op in ops), keep=culprits),
+        f"{_matched_before(meeting)}{_RULES[aspect]}",
+    ]
+    if CODES[code] == "error":
+        details += parting(matcher, unless=meeting)
+    return _finding(code, ops, summary, details)
+
+
+def _message_clash(code: str, aspect: str, ops: Sequence[Op]) -> Finding:
+    send, receive = sorted(ops, key=lambda op: op.call.op != "send")
+    what = "size" if aspect == "length" else aspect
+    summary = f"The {what} that rank {send.rank} sends is not the one that rank {receive.rank} expects."
+    rule = {
+        "size": "The receiver's buffer is too small. Send the size first, or pad.",
+        "dtype": "The backend copies raw bytes, so both ends must pass the same dtype.",
+    }.get(aspect, _RULES[aspect])
+    return _finding(code, ops, summary, [*table(phrases.row(op, inner=True) for op in ops), rule])
+
+
+def _wrong_split(meeting: Meeting) -> tuple[int, int, int, int]:
+    places = meeting.lane.places
+    ops = [op for _, op in sorted(meeting.ops.items()) if op.call.sends]
+    return next(
+        (sender.rank, receiver.rank, sent, expected)
+        for sender in ops
+        for receiver in ops
+        if (sent := share(sender.call.sends, places[receiver.rank]))
+        != (expected := share(receiver.call.receives, places[sender.rank]))
+    )
+
+
+def group_mismatch(birth: Birth) -> Finding:
+    ops = list(birth.ops.values())
+    details = [f"Call {birth.name} of new_group differs:", *table(map(phrases.row, ops)), _ALL_CALL]
+    return _finding("group-mismatch", ops, "The ranks ask for different groups in the same call.", details)
+
+
+def group_out_of_step(birth: Birth, size: int) -> Finding:
+    ops = list(birth.ops.values())
+    absent = [rank for rank in range(size) if rank not in birth.ops]
+    summary = (
+        f"{ranks(absent).capitalize()} left out a call of new_group, so the next group would hang."
+        if absent
+        else "The ranks pass different lists to the same call of new_group."
+    )
+    rows = [*map(phrases.row, ops), *(Row(rank, "no such call") for rank in absent)]
+    details = [f"Call {birth.name} of new_group differs:", *table(rows), _ALL_CALL]
+    return _finding("group-out-of-step", ops, summary, details)
+
+
+def flag(code: str, ops: Sequence[Op]) -> Finding:
+    summary, rule = _FLAGS[code]
+    who = ranks(op.rank for op in ops).capitalize()
+    return _finding(
+        code, ops, summary.format(who=who, name=_name(ops)), [*table(map(phrases.row, ops)), rule]
+    )
+
+
+def stall(stuck: Stall, matcher: Matcher) -> Finding:
+    finished = {rank for need in stuck.values() for rank in need.ranks if matcher.ranks[rank].finished}
+    return _peer_finished(stuck, finished, matcher) if finished else _deadlock(stuck, matcher)
+
+
+def _peer_finished(stuck: Stall, finished: set[int], matcher: Matcher) -> Finding:
+    first = next(need for need in stuck.values() if need.ranks & finished)
+    direct = [rank for rank, need in stuck.items() if need.ranks & finished]
+    summary = (
+        f"{verb(direct, 'waits', 'wait').capitalize()} in {_name([stuck[rank].op for rank in direct])} "
+        f"for {ranks(finished)}, which finished without making the matching call."
+    )
+    rows = [_waiting_row(stuck, rank, tell_whom=rank not in direct) for rank in stuck]
+    for rank in finished:
+        last = next((op for op in reversed(matcher.ranks[rank].recent) if op.call.group.epoch != GATE), None)
+        if last is None:
+            rows.append(Row(rank, "finished, having made no call"))
+        else:
+            rows.append(Row(rank, f"finished after {phrases.call_in_group(last.call)}", last.call.site))
+    call, meeting = first.op.call, first.op.meeting
+    if meeting is not None:
+        where = phrases.group(call.group)
+        heading = [f"Call {meeting.index + 1} on {where} was never made by {ranks(first.ranks & finished)}:"]
+        rule = [_matched_before(meeting) + _SAME_ORDER]
+    else:
+        heading = []
+        rule = [_ALL_CALL] if call.op == "new_group" else _message_rules(stuck, matcher)
+    details = [*heading, *table(rows, keep=[first.op.rank, min(finished)]), *rule, *parting(matcher)]
+    return Finding("peer-finished", "error", tuple(sorted({*stuck, *finished})), summary, tuple(details))
+
+
+def _deadlock(stuck: Stall, matcher: Matcher) -> Finding:
+    cycle = _cycle(stuck)
+    # Ranks that wait in the same call are one party.
+    parties = [
+        [rank for rank, need in stuck.items() if rank == member or _same_meeting(need.op, stuck[member].op)]
+        for member in cycle
+    ]
+    if len(parties) <= 3:
+        chain = "".join(
+            f"{ranks(party)}, which {'waits' if len(party) == 1 else 'wait'} for " for party in parties[1:]
+        )
+        story = f"{verb(parties[0], 'waits', 'wait')} for {chain}{ranks(parties[0])}"
+    else:
+        story = f"{ranks(rank for party in parties for rank in party)} wait for each other in a ring"
+    calls = [stuck[rank].op.call for rank in cycle]
+    if any(call.group.epoch == GATE for call in calls):
+        rules = [
+            "All ranks finish set-up before any starts the test, so a fixture's calls must match in set-up."
+        ]
+    elif any(call.op == "new_group" for call in calls):
+        rules = [_ALL_CALL]
+    elif all(call.op in POINT_TO_POINT for call in calls):
+        rules = _message_rules({rank: stuck[rank] for rank in cycle}, matcher)
+    else:
+        rules = [
+            "Ranks that share several groups, or mix sends with collectives, must use them in one order."
+        ]
+    rows = [_waiting_row(stuck, rank, tell_whom=len(parties) > 2) for rank in stuck]
+    details = [*table(rows, keep=cycle[:3]), *rules, *parting(matcher)]
+    return Finding(
+        "deadlock", "error", tuple(stuck), f"Deadlock on {len(stuck)} ranks: {story}.", tuple(details)
+    )
+
+
+def _cycle(stuck: Stall) -> list[int]:
+    path: dict[int, int] = {}
+    rank = min(stuck)
+    while rank not in path:
+        path[rank] = len(path)
+        rank = min(stuck[rank].ranks)
+    cycle = list(path)[path[rank] :]
+    start = cycle.index(min(cycle))
+    return cycle[start:] + cycle[:start]
+
+
+def _same_meeting(one: Op, other: Op) -> bool:
+    return one.meeting is not None and one.meeting is other.meeting
+
+
+def _waiting_row(stuck: Stall, rank: int, *, tell_whom: bool) -> Row:
+    op, awaited, _ = stuck[rank]
+    obvious = op.call.op in POINT_TO_POINT or not tell_whom
+    return Row(
+        rank, phrases.call_in_group(op.call), op.call.site, "" if obvious else f"waits for {ranks(awaited)}"
+    )
+
+
+def _message_rules(stuck: Stall, matcher: Matcher) -> list[str]:
+    ops = [need.op for need in stuck.values() if need.op.call.op in POINT_TO_POINT]
+    offers = {(op.rank, op.call.peer, op.call.op): op for op in matcher.mail.unpaired()}
+    for op in ops:
+        partner = "recv" if op.call.op == "send" else "send"
+        if op.call.peer is not None and (near := offers.get((op.call.peer, op.rank, partner))):
+            mine, theirs = (
+                f"tag {each.call.tag}" if op.call.tag != near.call.tag else phrases.group(each.call.group)
+                for each in (op, near)
+            )
+            return [
+                f"Rank {op.rank}'s {op.call.op} uses {mine}, but rank {near.rank}'s {partner} uses {theirs} "
+                f"({phrases.place(near.call.site)}). Both ends must agree."
+            ]
+    if len(ops) > 1 and all(rank in stuck for need in stuck.values() for rank in need.ranks):
+        return ["Each waits before it does its own part. Let one rank go first, or use isend and irecv."]
+    return ["Every send needs one receive, with the same group and tag."]
+
+
+def parting(matcher: Matcher, *, unless: Meeting | None = None) -> list[str]:
+    """Where calls that matched came from different lines: legal, and often where things began to go wrong."""
+    lines = []
+    for meeting in matcher.partings:
+        if meeting is not unless and not meeting.clash:
+            lead = "They parted again" if lines else "The ranks' lines first parted"
+            lines.append(f"{lead} at call {meeting.index + 1} on {phrases.group(meeting.lane.group)}:")
+            lines += table(map(phrases.row, meeting.ops.values()))
+    return lines
+
+
+def last_calls(matcher: Matcher) -> list[str]:
+    """For a timeout: what each rank did last."""
+    rows = []
+    for rank, state in enumerate(matcher.ranks):
+        recent = [op for op in list(state.recent)[-3:] if op.call.group.epoch != GATE]
+        if not recent:
+            rows.append(Row(rank, "no call"))
+            continue
+        last = recent[-1]
+        notes = []
+        if last.raised:
+            notes.append("which raised")
+        elif last.meeting is not None and (
+            absent := set(last.call.group.members).difference(last.meeting.ops)
+        ):
+            notes.append(f"not yet made by {ranks(absent)}")
+        elif not last.paired:
+            notes.append("with no partner yet")
+        if len(recent) > 1:
+            before = recent[-2].call
+            notes.append(f"after {phrases.call_in_group(before)} at {phrases.place(before.site)}")
+        site = last.call.site._replace(lines=last.call.site.lines[:1])
+        rows.append(Row(rank, phrases.call_in_group(last.call), site, ", ".join(notes)))
+    if all(row.what == "no call" for row in rows):
+        return []
+    return ["Each rank's last call:", *table(rows), *parting(matcher)]
+
+
+def _name(ops: Iterable[Op]) -> str:
+    names = dict.fromkeys(op.call.site.api or op.call.op for op in ops)
+    return " or ".join(list(names)[:2])
+
+
+def _matched_before(meeting: Meeting) -> str:
+    if meeting.index < 2:
+        return "The call before it matched. " * meeting.index
+    return f"The {meeting.index} calls before it matched. "
+
+
+def _finding(code: str, ops: Collection[Op], summary: str, details: Iterable[str]) -> Finding:
+    return Finding(code, CODES[code], tuple(sorted({op.rank for op in ops})), summary, tuple(details))

@@ -1,0 +1,102 @@
+"""Sees groups being made, changed and destroyed, none of which passes through the dispatcher."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import sys
+import threading
+from typing import Any
+
+import torch.distributed as dist
+
+from everyrank._checker.calls import Call, Group
+from everyrank._rank import torch_private
+from everyrank._rank.tap import sites
+from everyrank._rank.tap.groups import IMAGINARY
+from everyrank._rank.tap.patching import Function, wrap
+from everyrank._rank.tap.recorder import Active, Recorder
+
+
+def install() -> None:
+    seams = torch_private.group_seams()
+    wrap(*seams["default_changed"], _around_default_changed)
+    wrap(*seams["made"], _around_made)
+    wrap(*seams["destroyed"], _around_destroyed)
+    for owner, name in torch_private.timeout_setters():
+        wrap(owner, name, _around_set_timeout)
+    if dist.is_initialized():
+        Active.defaults.changed(dist.group.WORLD)
+
+
+def announce(recorder: Recorder) -> None:
+    if (default := recorder.defaults.current) is not None:
+        recorder.send(("joined", default.epoch, default.rank, default.size))
+
+
+def _around_default_changed(original: Function) -> Function:
+    def default_changed(group: Any) -> None:
+        original(group)
+        recorder, before = Active.recorder, Active.defaults.current
+        Active.defaults.changed(group)
+        if recorder is not None:
+            if before is not None:
+                recorder.send(("left", before.epoch, None))
+            announce(recorder)
+
+    return default_changed
+
+
+def _around_destroyed(original: Function) -> Function:
+    def destroyed(name: str) -> Any:
+        recorder, default = Active.recorder, Active.defaults.current
+        if recorder is not None and default is not None:
+            recorder.send(("left", default.epoch, str(name)))
+        return original(name)
+
+    return destroyed
+
+
+def _around_set_timeout(original: Function) -> Function:
+    def set_timeout(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if Active.recorder is not None:
+            Active.recorder.known.clear()
+        return original(self, *args, **kwargs)
+
+    return set_timeout
+
+
+def _around_made(original: Function) -> Function:
+    signature = inspect.signature(original)
+    for needed in ("global_ranks_in_group", "backend", "group_name", "timeout"):
+        if needed not in signature.parameters:
+            raise LookupError(f"{original.__name__} takes no {needed}")
+
+    def made(*args: Any, **kwargs: Any) -> Any:
+        recorder, default = Active.recorder, Active.defaults.current
+        if recorder is None or default is None:
+            return original(*args, **kwargs)
+        given = signature.bind(*args, **kwargs).arguments
+        members, backend = tuple(map(int, given["global_ranks_in_group"])), str(given["backend"])
+        if not members or backend in IMAGINARY:
+            return original(*args, **kwargs)
+
+        origin = sites.origin(sites.frames_from(sys._getframe().f_back), recorder.handling(), recorder.root)
+        group = Group(
+            default.epoch, str(given["group_name"]), members, "gloo" if "gloo" in backend else backend
+        )
+        timeout = given["timeout"].total_seconds() if given.get("timeout") else math.inf
+        known = recorder.define(Call("new_group", group, origin.site, timeout=timeout), origin)
+        flight, thread = recorder.issue(known, accepted=True), threading.get_ident()
+        recorder.waits(thread, (flight,), torch_private.NEW_GROUP_FRAME)
+        try:
+            result = original(*args, **kwargs)
+        except BaseException:
+            recorder.broke(thread, (flight,))
+            recorder.send()
+            raise
+        flight.end()
+        recorder.send(("resumed", thread))
+        return result
+
+    return made

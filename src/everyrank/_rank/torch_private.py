@@ -1,0 +1,178 @@
+"""Everything that ranks use of torch's private parts. tests/checker/test_torch_private.py holds each assumption."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+_C: Any = torch._C
+_libraries: list[Any] = []
+"""A library's kernels are removed when it is collected."""
+
+BACKWARD_FRAME = "_engine_run_backward"
+"""The innermost Python function while autograd's engine, and with it DDP's reducer, runs."""
+NEW_GROUP_FRAME = "_new_process_group_helper"
+"""Where a new group's members connect to each other."""
+
+
+def _c10d() -> Any:
+    return dist.distributed_c10d
+
+
+def operator(namespace: str, name: str) -> Any:
+    """A dispatcher operator, or None if this version of torch lacks it."""
+    packet = getattr(getattr(torch.ops, namespace), name, None)
+    return None if packet is None else packet.default
+
+
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def onward(op: Any) -> Callable[..., Any]:
+    """``onward(op)(past_tap(keyset), *args)`` runs the kernel that would have run without ours."""
+    handle = getattr(op, "_handle", None)
+    return op.redispatch if handle is None else handle.redispatch_boxed  # type: ignore[no-any-return]
+
+
+_TAP_KEY = _C.DispatchKey.BackendSelect
+
+
+def past_tap(keyset: Any) -> Any:
+    return keyset.remove(_TAP_KEY)
+
+
+def intercept(namespace: str, name: str, kernel: Callable[..., Any]) -> None:
+    """Have `kernel(keyset, *args)` called for an operator: below autograd and modes, above the backends."""
+    library = torch.library.Library(namespace, "IMPL")  # type: ignore[no-untyped-call]
+    library.impl(name, kernel, "BackendSelect", with_keyset=True)  # type: ignore[no-untyped-call]
+    _libraries.append(library)
+
+
+def unboxers() -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
+    """The functions that give the group and the work for their dispatcher forms."""
+    return dist.ProcessGroup.unbox, dist.Work.unbox
+
+
+def reduce_op_number(boxed: Any) -> int:
+    return boxed.op()  # type: ignore[no-any-return]
+
+
+def reduce_op_name(number: int) -> str:
+    kinds: Any = dist.ReduceOp.RedOpType
+    return str(kinds(number).name)
+
+
+def future_class() -> Any:
+    """The class of what ``Work.get_future`` returns."""
+    return _C.Future
+
+
+def plain_tensors() -> Any:
+    """A context in which reading a tensor's shape is hidden from ``__torch_function__``."""
+    return _C.DisableTorchFunction()
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    """What ``wait_tensor`` finds a functional collective's work by."""
+    return int(tensor.untyped_storage()._cdata) if tensor.layout is torch.strided else 0
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    """Rises with each in-place operation on the tensor or a view of its base."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def sender_of(work: Any) -> int:
+    """The rank, within the group, that a finished receive from any rank heard from."""
+    return int(work._source_rank())
+
+
+def backward_pass() -> int | None:
+    """A number for the backward pass that this thread works on."""
+    number = _C._current_graph_task_id()
+    return None if number == -1 else int(number)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Callbacks run in the order of queueing, and DDP queues its wait after it has started the last bucket."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def serves_rpc() -> bool:
+    """Whether threads that Python does not know of may run functions at a peer's request."""
+    rpc = getattr(_C, "_distributed_rpc", None)
+    return rpc is not None and bool(rpc._is_current_rpc_agent_set())
+
+
+def group_members(group: Any) -> tuple[int, ...] | None:
+    """The world's numbers for a group's ranks, if it was made from the default group in the usual way."""
+    members = _c10d()._world.pg_group_ranks.get(group)
+    # Libraries that build a group on a store of their own choose its name, and number its ranks from 0.
+    if members is None or not re.fullmatch(r"[0-9]+|[0-9a-f]{40}", group.group_name):
+        return None
+    return tuple(sorted(members, key=members.get))
+
+
+def backend_names(group: Any) -> dict[str, str]:
+    """The backend's name for each type of device."""
+    config = str(_c10d()._world.pg_backend_config.get(group, ""))
+    return dict(pair.split(":", 1) for pair in config.split(",") if ":" in pair)
+
+
+def group_timeout(group: Any, device: torch.device) -> float | None:
+    try:
+        return float(group._get_backend(device).options._timeout.total_seconds())
+    except (AttributeError, RuntimeError):
+        return None
+
+
+def group_seams() -> dict[str, tuple[Any, str]]:
+    """Functions that torch looks up by name at each call, so replacing them works whatever users imported."""
+    return {
+        "default_changed": (_c10d(), "_update_default_pg"),
+        "made": (_c10d(), NEW_GROUP_FRAME),
+        "destroyed": (_c10d(), "_unregister_process_group"),
+    }
+
+
+def timeout_setters() -> list[tuple[Any, str]]:
+    module = _C._distributed_c10d
+    owners = [
+        getattr(module, name, None)
+        for name in ("ProcessGroup", "Backend", "ProcessGroupGloo", "ProcessGroupNCCL")
+    ]
+    names = ("set_timeout", "_set_default_timeout")
+    return [(owner, name) for owner in owners if owner is not None for name in names if name in vars(owner)]
+
+
+def blocking_helpers() -> list[tuple[Any, str]]:
+    """DDP's functions in C++ that make collectives and wait for them before they return."""
+    reducer = _C._distributed_c10d.Reducer
+    places = [
+        (dist, "_broadcast_coalesced"),
+        (dist, "_verify_params_across_processes"),
+        (reducer, "_rebuild_buckets"),
+        (reducer, "_delay_all_reduce"),
+    ]
+    return [(owner, name) for owner, name in places if hasattr(owner, name)]
+
+
+def never_compile(code: CodeType) -> None:
+    """Keep ``torch.compile`` from taking up frames of this code when it runs between two graphs."""
+    frames = _C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        action = frames._FrameAction
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(action.SKIP, action.SKIP))
+    else:
+        frames.skip_code(code)
+
+
+def never_inline(function: Callable[..., Any]) -> None:
+    """Have ``torch.compile`` treat a function as it would the built-in one that it replaces."""
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
