@@ -1,0 +1,1 @@
+"""Assertions that run inside ranks, for the bugs that never hang."""

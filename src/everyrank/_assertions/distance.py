@@ -1,0 +1,153 @@
+"""Whether two leaves are close, and if they are not, by how much."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from everyrank._assertions.leaves import NUMBER, Leaf
+from everyrank._model.errors import UsageError
+
+# The table of `torch.testing.assert_close`: rtol and atol.
+_DEFAULTS = {
+    torch.float16: (1e-3, 1e-5),
+    torch.bfloat16: (1.6e-2, 1e-5),
+    torch.float32: (1.3e-6, 1e-5),
+    torch.float64: (1e-7, 1e-7),
+    torch.complex32: (1e-3, 1e-5),
+    torch.complex64: (1.3e-6, 1e-5),
+    torch.complex128: (1e-7, 1e-7),
+}
+_LONGEST_TEXT = 70
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """None for both is the default of each dtype."""
+
+    rtol: float | None
+    atol: float | None
+    equal_nan: bool
+
+    def __post_init__(self) -> None:
+        for name, bound in (("rtol", self.rtol), ("atol", self.atol)):
+            if bound is not None and (
+                isinstance(bound, bool) or not isinstance(bound, int | float) or not 0 <= bound < math.inf
+            ):
+                raise UsageError(f"{name} must be a finite number of at least 0, not {bound!r}.")
+        if (self.rtol is None) != (self.atol is None):
+            raise UsageError("Give both rtol and atol or neither, as with torch.testing.assert_close.")
+
+    def bounds(self, leaf: Leaf) -> tuple[float, float]:
+        if self.rtol is not None and self.atol is not None:
+            return self.rtol, self.atol
+        if isinstance(leaf.value, torch.Tensor):
+            return _DEFAULTS.get(leaf.value.dtype, (0, 0))
+        # A Python float is nearly always the `item()` of a float32, with that one's rounding.
+        return (0, 0) if isinstance(leaf.value, int) else _DEFAULTS[torch.float32]
+
+
+def is_numeric(leaf: Leaf) -> bool:
+    return leaf.kind == NUMBER or isinstance(leaf.value, torch.Tensor)
+
+
+def widened(leaf: Leaf) -> torch.Tensor:
+    """Its numbers in double precision, on the CPU."""
+    value = leaf.value
+    if isinstance(value, torch.Tensor):
+        return value.cpu().to(torch.complex128 if value.is_complex() else torch.float64)
+    if isinstance(value, complex):
+        return torch.tensor(value, dtype=torch.complex128, device="cpu")
+    return torch.tensor(
+        float(max(-1e308, min(value, 1e308)) if isinstance(value, int) else value),
+        dtype=torch.float64,
+        device="cpu",
+    )
+
+
+def show(leaf: Leaf | None) -> str:
+    if leaf is None:
+        return "missing"
+    if leaf.value is None or isinstance(leaf.value, torch.Tensor):
+        return "None" if leaf.kind == "NoneType" else leaf.kind
+    text = str(leaf.value)
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}... ({len(text)} characters)"
+
+
+def difference(found: Leaf | None, wanted: Leaf | None, tolerance: Tolerance) -> str | None:
+    """None if they are close enough. Otherwise a phrase in which `found` comes first."""
+    if found is None or wanted is None or found.kind != wanted.kind:
+        return f"{show(found)} against {show(wanted)}"
+    if not is_numeric(wanted):
+        return None if found.value == wanted.value else _other_text(found, wanted)
+    rtol, atol = tolerance.bounds(found if isinstance(wanted.value, int) else wanted)
+    ours, theirs = widened(found), widened(wanted)
+    if ours.dtype != theirs.dtype:
+        ours, theirs = ours.to(torch.complex128), theirs.to(torch.complex128)
+    wrong = ~torch.isclose(ours, theirs, rtol, atol, tolerance.equal_nan)
+    if not rtol and not atol and _is_whole(found) and _is_whole(wanted):
+        # A double cannot tell large integers apart.
+        wrong = torch.as_tensor(found.copied().value != wanted.copied().value, device="cpu")
+    if not wrong.any():
+        return None
+    gaps = (ours - theirs).abs().nan_to_num(math.inf, math.inf).where(wrong, -1.0)
+    worst = tuple(int(at) for at in torch.unravel_index(gaps.argmax(), gaps.shape)) if gaps.ndim else ()
+    pair = _pair(
+        *(leaf.value if leaf.kind == NUMBER else leaf.value[worst].item() for leaf in (found, wanted))
+    )
+    allowed = f" (rtol {rtol:g}, atol {atol:g})" if rtol or atol else ""
+    if ours[worst].isnan() and theirs[worst].isnan():
+        allowed = " (NaN is never close, unless equal_nan=True)"
+    if wrong.numel() == 1:
+        return f"{pair}{allowed}"
+    return f"{int(wrong.sum())} of {wrong.numel()} elements differ, most at {list(worst)}: {pair}{allowed}"
+
+
+def _is_whole(leaf: Leaf) -> bool:
+    value = leaf.value
+    if isinstance(value, torch.Tensor):
+        return not value.is_floating_point() and not value.is_complex()
+    return isinstance(value, int)
+
+
+def _pair(found: complex, wanted: complex) -> str:
+    if isinstance(found, int) and isinstance(wanted, int):
+        return f"{found} against {wanted}"
+    digits = next((n for n in range(6, 18) if f"{found:.{n}g}" != f"{wanted:.{n}g}"), 6)
+    gap = abs(found - wanted)
+    return f"{found:.{digits}g} against {wanted:.{digits}g}" + (f", off by {gap:.3g}" * math.isfinite(gap))
+
+
+def _other_text(found: Leaf, wanted: Leaf) -> str:
+    if show(found) != show(wanted):
+        return f"{show(found)} against {show(wanted)}"
+    at = next(at for at, (a, b) in enumerate(zip(found.value, wanted.value, strict=True)) if a != b)
+    return (
+        f"...{found.value[at : at + 30]}... against ...{wanted.value[at : at + 30]}..., from character {at}"
+    )
+
+
+def ratio(found: Leaf, wanted: Leaf) -> float | None:
+    """The one factor that turns `wanted` into `found`, if there is one."""
+    if found.kind != wanted.kind or not is_numeric(wanted):
+        return None
+    ours, theirs = widened(found).flatten(), widened(wanted).flatten()
+    if ours.is_complex() or theirs.is_complex():
+        return None
+    factor = ours.dot(theirs) / theirs.dot(theirs)
+    coarse = isinstance(wanted.value, torch.Tensor) and wanted.value.element_size() == 2
+    fits = (ours - factor * theirs).norm() <= (2e-2 if coarse else 1e-3) * ours.norm()
+    return float(factor) if fits and factor != 0 else None
+
+
+def first_difference(
+    found: Mapping[str, Leaf], wanted: Mapping[str, Leaf], tolerance: Tolerance
+) -> tuple[str, str] | None:
+    """The path, and the phrase about it."""
+    for path in {**wanted, **found}:
+        if (phrase := difference(found.get(path), wanted.get(path), tolerance)) is not None:
+            return path, phrase
+    return None

@@ -1,0 +1,142 @@
+"""`assert_same`: every rank holds the same value.
+
+Each step is decided by what all ranks have just been sent, so they make the same calls whatever they hold.
+"""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Iterator
+from hashlib import blake2b
+from typing import Any, NamedTuple, TypeVar
+
+import torch.distributed as dist
+
+from everyrank._assertions.distance import Tolerance, difference, show
+from everyrank._assertions.inside import own_calls, require_rank
+from everyrank._assertions.leaves import Leaf, flatten
+from everyrank._model.errors import UsageError
+from everyrank._model.names import name_ranks
+
+T = TypeVar("T")
+
+_MOST_CAMPS = 6
+
+
+class _Mark(NamedTuple):
+    """Stands for a leaf."""
+
+    kind: str
+    part: tuple[int, ...] | None
+    digest: bytes
+
+
+def assert_same(
+    value: object,
+    group: dist.ProcessGroup | None = None,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> None:
+    """Fails on every rank of `group` unless they all hold the same value. All of them must call it.
+
+    Takes tensors, DTensors, modules, optimizers, containers and plain objects. Values must be equal, unless
+    `rtol` and `atol` are given. NaN in the same place is the same; dict order, strides and devices are ignored.
+    """
+    __tracebackhide__ = True
+    require_rank("assert_same")
+    tolerance = Tolerance(*((0, 0) if rtol is None and atol is None else (rtol, atol)), equal_nan=True)
+    ranks = _members(group)
+    with own_calls():
+        failure = _Comparison(value, group, ranks, tolerance).failure()
+    if failure is not None:
+        raise failure
+
+
+def _members(group: object) -> list[int]:
+    if not dist.is_initialized():
+        raise UsageError("assert_same() needs a process group. Call init_process_group() first.")
+    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise UsageError("This rank is not in the group given to assert_same(). Call it on the members only.")
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise UsageError(
+            f"The second argument of assert_same() is a process group, not a {type(group).__name__}. It compares "
+            "one value between ranks: put several in a list, and take a mesh's group with get_group()."
+        )
+    return list(dist.get_process_group_ranks(group or dist.group.WORLD))
+
+
+class _Comparison:
+    def __init__(self, value: object, group: Any, ranks: list[int], tolerance: Tolerance) -> None:
+        self._group, self._ranks, self._tolerance = group, ranks, tolerance
+        self._leaves: dict[str, Leaf] = {}
+        self._marks: dict[str, _Mark] = {}
+        self._trouble = ""
+        try:
+            self._leaves = {leaf.path: leaf for leaf in flatten(value, "value", whole=False)}
+            self._marks = {
+                at: _Mark(leaf.kind, leaf.part, leaf.digest()) for at, leaf in self._leaves.items()
+            }
+        except Exception as error:
+            self._trouble = str(error) if isinstance(error, UsageError) else f"Reading it raised {error!r}."
+
+    def _gather(self, value: T) -> dict[int, T]:
+        values: list[Any] = [None] * len(self._ranks)
+        dist.all_gather_object(values, value, self._group)
+        return dict(zip(self._ranks, values, strict=True))
+
+    def failure(self) -> Exception | None:
+        summary = blake2b(ascii(sorted(self._marks.items())).encode(), digest_size=16).digest()
+        heard = self._gather((summary, self._trouble, (self._tolerance.rtol, self._tolerance.atol)))
+        if troubles := {rank: trouble for rank, (_, trouble, _) in heard.items() if trouble}:
+            first = next(iter(troubles.values()))
+            return UsageError(f"assert_same() cannot compare the value of {name_ranks(troubles)}. {first}")
+        if len({bounds for _, _, bounds in heard.values()}) > 1:
+            return UsageError("The ranks gave assert_same() different tolerances. Give all of them the same.")
+        if len({summary for summary, _, _ in heard.values()}) == 1:
+            return None
+        suspects = list(_disagreements(self._gather(self._marks)))
+        for at, (path, camps) in enumerate(suspects):
+            if lines := self._explain(path, camps):
+                later = list(dict.fromkeys(other for other, _ in suspects[at:] if other != path))
+                if later and not self._tolerance.rtol and not self._tolerance.atol:
+                    lines.append(
+                        f"Also different: {later[0]}" + f" and {len(later) - 1} more" * (len(later) > 1)
+                    )
+                return AssertionError("\n".join(lines))
+        return None
+
+    def _explain(self, path: str, camps: list[list[int]]) -> list[str]:
+        """Fetches one copy from each camp. Returns no lines if all are close to the largest camp's."""
+        leaf = self._leaves.get(path)
+        speaks = leaf is not None and any(camp[0] == dist.get_rank() for camp in camps)
+        sent = self._gather(pickle.dumps(leaf.copied() if leaf is not None and speaks else None))
+        wanted, *others = (pickle.loads(sent[camp[0]]) for camp in camps)
+        agreeing, rows = list(camps[0]), []
+        for camp, found in zip(camps[1:], others, strict=True):
+            if (phrase := difference(found, wanted, self._tolerance)) is None:
+                agreeing += camp
+            else:
+                rows.append((camp, phrase))
+        if not rows:
+            return []
+        odd = [rank for camp, _ in rows for rank in camp]
+        table = [(name_ranks(agreeing), show(wanted)), *((name_ranks(c), p) for c, p in rows[:_MOST_CAMPS])]
+        width = max(len(who) for who, _ in table)
+        return [
+            f"{path} is not the same on {name_ranks(odd)} as on {name_ranks(agreeing)}.",
+            *(f"  {who:{width}}  {what}" for who, what in table),
+            *[f"  ... and {len(rows) - _MOST_CAMPS} more values"] * (len(rows) > _MOST_CAMPS),
+        ]
+
+
+def _disagreements(marks: dict[int, dict[str, _Mark]]) -> Iterator[tuple[str, list[list[int]]]]:
+    """Each path at which digests differ, with the camps of ranks that agree, the largest first."""
+    for path in dict.fromkeys(path for own in marks.values() for path in own):
+        parts: dict[object, dict[_Mark | None, list[int]]] = {}
+        for rank, own in marks.items():
+            mark = own.get(path)
+            parts.setdefault(mark.part if mark else (), {}).setdefault(mark, []).append(rank)
+        for part, camps in parts.items():
+            if part is not None and len(camps) > 1:
+                yield path, sorted(camps.values(), key=len, reverse=True)

@@ -1,0 +1,72 @@
+"""`assert_size_invariant`: the distributed program computes what one process does."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal
+
+from everyrank._frontends import ambient
+from everyrank._frontends.options import make_spec
+from everyrank._frontends.run import error_of, run_job
+from everyrank._model.errors import UsageError
+from everyrank._model.outcomes import Status
+from everyrank._rank import world
+from everyrank._supervisor.jobs import function_job
+
+
+def assert_size_invariant(
+    fn: Callable[..., object],
+    sizes: Iterable[int | Literal["all"]] = (1, 2, 4),
+    *,
+    args: Sequence[object] = (),
+    kwargs: Mapping[str, object] | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    equal_nan: bool = False,
+    **keywords: Any,
+) -> None:
+    """Runs ``fn(world)`` at each size, and fails unless rank 0 returns and `record`s the same values at all.
+
+    The smallest size is the reference. Tolerances are those of `torch.testing.assert_close`, and the other
+    keywords those of `run`.
+    """
+    __tracebackhide__ = True
+    from everyrank._assertions import parting, recording
+    from everyrank._assertions.distance import Tolerance
+
+    _check(fn, sizes, args)
+    tolerance = Tolerance(rtol, atol, equal_nan)
+    defaults = ambient.current().defaults
+    specs = {spec.size: spec for spec in (make_spec(size, defaults, **keywords) for size in sizes)}
+    if len(specs) < 2:
+        raise UsageError(f"Give at least two different sizes to compare, such as (1, 2), not {tuple(specs)}.")
+    job = function_job(recording.recorded, (fn, tuple(args), dict(kwargs or {})), None)
+    base, wanted = min(specs), []
+    for size in sorted(specs):
+        # Seeds derive from the name and the rank, so rank 0's is the same at every size.
+        verdict = run_job(job, specs[size], getattr(fn, "__qualname__", type(fn).__qualname__))
+        if verdict.status is not Status.PASSED:
+            raise error_of(verdict)
+        if size == base:
+            wanted = verdict.outcomes[0].result
+            parting.require_values(wanted)
+        else:
+            parting.compare(verdict.outcomes[0].result, size, wanted, base, tolerance)
+
+
+def _check(fn: object, sizes: object, args: object) -> None:
+    __tracebackhide__ = True
+    if world.joined is not None:
+        raise UsageError(
+            "assert_size_invariant() starts worlds of its own, so call it outside ranks. "
+            "Remove @pytest.mark.ranks from the test."
+        )
+    if not callable(fn) or inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
+        raise UsageError(
+            f"assert_size_invariant() takes a function of the world without `yield`, not {fn!r}."
+        )
+    if isinstance(sizes, str) or not isinstance(sizes, Iterable):
+        raise UsageError(f"sizes must be several numbers of ranks, such as (1, 2, 4), not {sizes!r}.")
+    if not isinstance(args, list | tuple):
+        raise UsageError(f"args must be a tuple, not {type(args).__name__}. For one, write args=(value,).")

@@ -1,0 +1,185 @@
+"""What torch's compiler needs so that ranks can share it. All that we use of it is private to torch."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import shlex
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from importlib import import_module
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from typing import Any
+
+_BUILDER = "torch._inductor.cpp_builder"
+_CONFIGS = ("torch._dynamo.config", "torch._inductor.config", "torch._functorch.config")
+_COMPILES = re.compile(rb"torch\.compile\b|assert_compiles|torch\._inductor")
+_FIRST_COMPILE_IMPORTS = (
+    "torch._dynamo.repro.after_dynamo",
+    "torch._dynamo.repro.after_aot",
+    "torch._inductor.compile_fx",
+    "torch._inductor.compiler_bisector",
+    "torch._inductor.codegen.cpp",
+)
+
+
+def install() -> None:
+    """Makes inductor's builds atomic, now or when it is imported."""
+    if _BUILDER in sys.modules:
+        _build_atomically(sys.modules[_BUILDER])
+    elif _BuilderFinder not in sys.meta_path:
+        sys.meta_path.insert(0, _BuilderFinder)
+
+
+class _BuilderFinder:
+    @staticmethod
+    def find_spec(name: str, path: Any = None, target: object = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name == _BUILDER else None
+        if spec is not None:
+            loader: Any = spec.loader
+            execute = loader.exec_module
+
+            def execute_and_patch(module: Any) -> None:
+                execute(module)
+                _build_atomically(module)
+
+            loader.exec_module = execute_and_patch
+        return spec
+
+
+def _build_atomically(builder: Any) -> None:
+    """Inductor trusts any library that exists, and a rank may be killed while the linker is writing one."""
+    plain = getattr(builder, "run_compile_cmd", None)
+    if plain is None or hasattr(plain, "everyrank_atomic") or os.name != "posix":
+        return
+
+    @functools.wraps(plain)
+    def run(cmd_line: str, cwd: str) -> Any:
+        words = shlex.split(cmd_line)
+        if "-o" not in words[:-1]:
+            return plain(cmd_line, cwd)
+        at = words.index("-o") + 1
+        target = os.path.join(cwd, words[at])
+        # Each build has a scratch folder beside its target, which the next build of that target removes.
+        partial = words[at] = os.path.join(cwd, f"{os.getpid()}-{os.path.basename(target)}")
+        result = plain(shlex.join(words), cwd)
+        os.replace(partial, target)
+        return result
+
+    run.everyrank_atomic = True  # type: ignore[attr-defined]
+    builder.run_compile_cmd = run
+
+
+def wanted(files: Iterable[str]) -> bool:
+    """Whether tests in these files look as if they compile. A wrong guess only costs time."""
+    for file in files:
+        with suppress(OSError):
+            if _COMPILES.search(Path(file).read_bytes()):
+                return True
+    return "torch._inductor.compile_fx" in sys.modules
+
+
+def warm() -> None:
+    """Does once in a host what each process does before its first compile. Touches no device."""
+    install()
+    steps: list[Callable[[], object]] = [
+        *(functools.partial(import_module, name) for name in _FIRST_COMPILE_IMPORTS),
+        lambda: import_module("torch._inductor.codecache").torch_key(),
+        lambda: import_module("torch._inductor.cpu_vec_isa").pick_vec_isa(),
+    ]
+    for step in steps:
+        # The rank that needs this step will take it again, and report why it fails.
+        with suppress(Exception):
+            step()
+
+
+def forget() -> None:
+    """Drops all compiled code, guards and counts of this process."""
+    frames = sys.modules.get("torch._dynamo.convert_frame")
+    if frames is not None and frames.input_codes.seen:
+        dynamo = sys.modules["torch._dynamo"]
+        dynamo.reset()
+        dynamo.utils.counters.clear()
+        if (metrics := sys.modules.get("torch._inductor.metrics")) is not None:
+            metrics.reset()
+
+
+def settings() -> dict[tuple[str, str], object]:
+    """The compiler's options that have been set in this process."""
+    unset = import_module("torch.utils._config_module")._UNSET_SENTINEL
+    found = {}
+    for module in filter(sys.modules.__contains__, _CONFIGS):
+        for name, entry in sys.modules[module]._config.items():
+            value = entry.user_override
+            value = value.get() if type(value) is ContextVar else value
+            # Sets and dicts are registries that modules fill as they are imported, which happens only once.
+            if value is not unset and not isinstance(value, set | dict):
+                found[module, name] = value
+    return found
+
+
+def restore(wanted: Mapping[tuple[str, str], object]) -> None:
+    """Puts back what `settings` returned, and forgets what has been compiled."""
+    forget()
+    found = settings()
+    for module, name in found.keys() - wanted.keys():
+        delattr(sys.modules[module], name)
+    for (module, name), value in wanted.items():
+        if found.get((module, name), found) is not value:
+            setattr(sys.modules[module], name, value)
+
+
+def backend_named(name: str) -> Callable[..., Any] | None:
+    registry = import_module("torch._dynamo.backends.registry")
+    return registry.lookup_backend(name) if name in backend_names() else None
+
+
+def backend_names() -> list[str]:
+    return list(import_module("torch._dynamo").list_backends(exclude_tags=()))
+
+
+def graph_count() -> int:
+    """DDP hands a backend one graph in several pieces, so the backend cannot do the counting."""
+    return int(import_module("torch._dynamo.utils").counters["stats"]["unique_graphs"])
+
+
+def break_reasons() -> list[str]:
+    counts = import_module("torch._dynamo.utils").counters["graph_break"]
+    return list(dict.fromkeys(str(reason).strip().partition("\n")[0] for reason in counts))
+
+
+def is_graph_break(error: BaseException) -> bool:
+    errors = import_module("torch._dynamo.exc")
+    return isinstance(error, errors.Unsupported | errors.UserError)
+
+
+def unawaited() -> int:
+    """How many results of functional collectives nobody has waited for."""
+    return int(import_module("torch._C._distributed_c10d")._get_work_registry_size())
+
+
+@contextmanager
+def inductor_observed(take_code: Callable[[str], None]) -> Iterator[None]:
+    """Inductor hands over its code, also from the cache, and draws the random numbers that eager code does."""
+    lowering = import_module("torch._inductor.graph").GraphLowering
+    before = vars(lowering)["save_output_code"]
+    lowering.save_output_code = staticmethod(take_code)
+    try:
+        with import_module("torch._inductor.config").patch(fallback_random=True):
+            yield
+    finally:
+        lowering.save_output_code = before
+
+
+def is_compiled(fn: object) -> bool:
+    wrapper = import_module("torch._dynamo.eval_frame").OptimizedModule
+    marks = getattr(fn, "__dict__", {})
+    return (
+        isinstance(fn, wrapper)
+        or marks.get("_compiled_call_impl") is not None
+        or ("_torchdynamo_orig_callable" in marks and not marks.get("_torchdynamo_disable"))
+    )
