@@ -33,6 +33,7 @@ def suite(
     ranks: Sequence[int] = SIZES,
     timeout: float = LIMIT,
     share_devices: bool | None = None,
+    engine: str | None = None,
     imports: Sequence[str] = (),
 ) -> type[unittest.TestCase]:
     """A class with a test for each operation and world size. Assign it to a name in a test module.
@@ -41,12 +42,13 @@ def suite(
     the words of its cases: ``"unsupported: all_reduce|reduce int16"``. `timeout` is the seconds for one case.
     `imports` names modules that register the backend.
     """
-    checked((), {"backend": backend, "device": device, "share_devices": share_devices})
+    choices = {"backend": backend, "device": device, "share_devices": share_devices, "engine": engine}
+    checked((), choices)
     check_limit(timeout)
     tests = build(
         check_sizes(ranks),
         parse_gaps(gaps),
-        lambda size: _runnable(_target(size, backend, device, timeout, share_devices, imports)),
+        lambda size: _runnable(_target(size, timeout, imports, **choices)),
     )
     tests.__module__ = sys._getframe(1).f_globals["__name__"]
     return tests
@@ -59,6 +61,7 @@ def repeat(
     device: str | None = None,
     timeout: float = LIMIT,
     share_devices: bool | None = None,
+    engine: str | None = None,
     imports: Sequence[str] = (),
 ) -> None:
     """Runs the one case with this id, and raises a `WorldError` unless it is supported."""
@@ -71,36 +74,27 @@ def repeat(
     found = sorted(index.select(case), key=lambda each: each.id)
     if len(found) > 1:
         raise UsageError(f"{case!r} names {len(found)} cases. Give a whole id, such as {found[0].id!r}.")
-    target = _runnable(_target(sizes[0], backend, device, timeout, share_devices, imports))
+    choices = {"backend": backend, "device": device, "share_devices": share_devices, "engine": engine}
+    target = _runnable(_target(sizes[0], timeout, imports, **choices))
     verdict = driver.run_alone(target, found[0])
     if verdict.status is not Status.PASSED:
         raise error_of(verdict)
 
 
-def _target(
-    size: int,
-    backend: str | None,
-    device: str | None,
-    timeout: float,
-    share_devices: bool | None,
-    imports: Sequence[str],
-) -> Target:
+def _target(size: int, timeout: float, imports: Sequence[str], **choices: object) -> Target:
+    """`choices` are keywords of the marker, and None is no choice."""
     check_sizes([size])
     check_limit(timeout)
+    if choices.get("engine") == "pool":
+        raise UsageError(
+            "The cases already share their worlds, and need fresh ones. Leave out the pool engine."
+        )
     load(imports)
     here = ambient.current()
     defaults = {name: value for name, value in here.defaults.items() if name in _SETTINGS}
-    engine = "spawn" if here.defaults.get("engine") == "spawn" else None
-    spec = make_spec(
-        size,
-        defaults,
-        backend=backend,
-        device=device,
-        share_devices=share_devices,
-        engine=engine,
-        check="off",
-    )
-    return Target(spec, here.runner, timeout, tuple(imports))
+    if here.defaults.get("engine") == "spawn":
+        defaults["engine"] = "spawn"
+    return Target(make_spec(size, defaults, check="off", **choices), here.runner, timeout, tuple(imports))
 
 
 def _runnable(target: Target) -> Target:

@@ -54,6 +54,12 @@ def test_a_terminal_gets_a_progress_bar(monkeypatch, capsys):
     assert "7/7" in capsys.readouterr().err
 
 
+def test_the_engine_is_in_the_script(monkeypatch, capsys):
+    monkeypatch.setenv("FLAW", "ignored-op")
+    assert main([*FLAWED, "--engine", "spawn", "--only", "all_reduce int8 max"]) == 1
+    assert "engine='spawn', imports=['conform.flawed_backend'])" in capsys.readouterr().out
+
+
 def test_list_runs_nothing(capsys):
     assert main(["conform", "--list", "--only", "all_reduce int8 bor", "--backend", "nccl"]) == 0
     assert capsys.readouterr().out.splitlines() == [
@@ -71,6 +77,7 @@ def test_list_runs_nothing(capsys):
         (["--json", "out", "--markdown", "out"], "the same file"),
         (["--timeout", "nan"], "seconds that one case may take"),
         (["--import", "no_such_module"], "Cannot import"),
+        (["--engine", "pool"], "Leave out the pool engine"),
         (["--ranks", "64"], "from 1 to 63"),
     ],
 )
@@ -83,6 +90,6 @@ def test_a_mistake_is_named_and_no_file_is_touched(capsys, arguments, message):
 
 def test_a_backends_words_stay_text_in_markdown():
     result = Result(Case("barrier", 2), Grade.UNSUPPORTED, "a | b `c` <img src=x>\n# d")
-    page = as_markdown(Survey(_target(2, "gloo", "cpu", 20, None, []), [2], "2", "<b>*x*", [result], 1.0))
+    page = as_markdown(Survey(_target(2, 20, [], backend="gloo"), [2], "2", "<b>*x*", [result], 1.0))
     assert r"(\<b\>\*x\*)" in page
     assert r"| `unsupported: barrier` | 1 | `a \| b 'c' <img src=x> # d` |" in page

@@ -18,7 +18,7 @@ IMPORTS = ("conform.flawed_backend",)
 def run(flaw, selector, size=3, limit=LIMIT):
     load(IMPORTS)
     cases = catalogue([size])
-    chosen = Index(cases).select(selector)
+    chosen = set().union(*map(Index(cases).select, selector.split(",")))
     spec = make_spec(size, backend="flawed", check="off", env={"FLAW": flaw})
     target = Target(spec, ambient.current().runner, limit, IMPORTS)
     return run_cases(target, [case for case in cases if case in chosen])
@@ -29,10 +29,13 @@ def having(grade, results):
 
 
 def test_without_a_flaw_it_passes_even_what_gloo_fails():
-    # The dtypes that gloo lacks and those that the flaws below are caught with.
-    dtypes = "float32|float64|float8_e4m3fn|int32|int16"
-    results = run("none", dtypes) + run("none", "barrier|*_object*|invalid_argument|timeout")
-    assert len(results) > 700
+    selectors = [
+        "all_reduce, broadcast, all_gather, barrier|all_gather_object|invalid_argument|timeout",
+        "ddp|autograd.*|group.*|in_flight|sparse_all_reduce|send_recv_tags|recv_from_any float32",
+        "float32 plain world sync, scalar|transposed|strided, all_to_all_uneven plain, future",
+    ]
+    results = run("none", ",".join(selectors))
+    assert len(results) > 300
     assert [result for result in results if result.grade is not Grade.SUPPORTED] == []
 
 

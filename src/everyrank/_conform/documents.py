@@ -34,7 +34,9 @@ class Survey:
     def title(self) -> str:
         spec, which = self.target.spec, f" ({self.implementation})" if self.implementation else ""
         sizes = ", ".join(map(str, self.sizes))
-        return f"{spec.backend}{which} on {spec.device}, torch {self.torch}, ranks {sizes}"
+        # That engine brings its own backend, whatever the name.
+        backend = "the thread engine's backend" if spec.engine == "thread" else spec.backend + which
+        return f"{backend} on {spec.device}, torch {self.torch}, ranks {sizes}"
 
 
 def as_json(survey: Survey) -> str:
@@ -48,6 +50,7 @@ def as_json(survey: Survey) -> str:
         "version": FORMAT,
         "backend": survey.target.spec.backend,
         "implementation": survey.implementation,
+        "engine": survey.target.spec.engine,
         "device": survey.target.spec.device,
         "torch": survey.torch,
         "ranks": list(survey.sizes),

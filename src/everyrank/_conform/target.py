@@ -36,6 +36,7 @@ class Target:
             "device": self.spec.device,
             "timeout": self.limit != LIMIT and self.limit,
             "share_devices": self.spec.share_devices,
+            "engine": self.spec.engine,
             "imports": list(self.imports),
         }
         keywords = ", ".join(f"{name}={value!r}" for name, value in given.items() if value)

@@ -108,7 +108,7 @@ def _take_turns() -> None:
     """Keeps a thread that wakes from displacing the one that woke it.
 
     gloo's network thread spins while the displaced thread holds a lock, which with more ranks than cores
-    takes longer than the cases themselves.
+    doubles the time spent in the kernel.
     """
     if sys.platform == "linux":
         for thread in os.listdir("/proc/self/task"):

@@ -54,6 +54,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="S",
         help="seconds for one case (default: %(default)g)",
     )
+    add("--engine", metavar="E", help="fork, spawn, or thread, which tests that engine's in-memory backend")
     add("--share-devices", action="store_true", help="let several ranks use one device")
     add(
         "--import",
@@ -112,8 +113,9 @@ def main(argv: Sequence[str]) -> int:
         # As under `python -m everyrank`.
         sys.path.insert(0, os.getcwd())
     began = time.monotonic()
+    choices = {name: getattr(given, name) for name in ("backend", "device", "share_devices", "engine")}
     targets = [
-        _target(size, given.backend, given.device, given.timeout, given.share_devices, given.imports)
+        _target(size, given.timeout, given.imports, **choices)
         for size in dict.fromkeys(case.size for case in cases)
     ]
     targets = _runnable(targets, all_needed=given.ranks is not None)
