@@ -85,7 +85,7 @@ def try_gloo(_: str) -> list[str]:
     import torch
     import torch.distributed as dist
 
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     x = torch.ones(2)
     trials: dict[str, Callable[[], object]] = {
         "reduce_scatter": lambda: dist.reduce_scatter(x.clone(), [x]),
