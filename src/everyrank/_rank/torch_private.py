@@ -1,4 +1,4 @@
-"""Everything that ranks use of torch's private parts. tests/checker/test_torch_private.py holds each assumption."""
+"""All that ranks use of torch's private parts. The tests of the modules that call it hold each assumption."""
 
 from __future__ import annotations
 
@@ -100,7 +100,7 @@ def backward_pass() -> int | None:
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """Callbacks run in the order of queueing, and DDP queues its wait after it has started the last bucket."""
+    """Callbacks run in the order of queueing, and DDP queues its wait after starting the last bucket."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
@@ -176,3 +176,15 @@ def never_compile(code: CodeType) -> None:
 def never_inline(function: Callable[..., Any]) -> None:
     """Have ``torch.compile`` treat a function as it would the built-in one that it replaces."""
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
+
+
+def functional_collective(name: str, *args: Any) -> Any:
+    """Calls one of the collectives that return a new tensor."""
+    import torch.distributed._functional_collectives as functional
+
+    return getattr(functional, name)(*args)
+
+
+def coalescing(group: Any, async_op: bool) -> Any:
+    """A context whose collectives are made as one when it ends. Its value has a ``wait``."""
+    return _c10d()._coalescing_manager(group, async_ops=async_op)

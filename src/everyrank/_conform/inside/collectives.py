@@ -10,10 +10,10 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from everyrank._conform.inside import private as torch_private
 from everyrank._conform.inside import reference
 from everyrank._conform.inside.reference import join
 from everyrank._conform.inside.trial import Mismatch, Trial
+from everyrank._rank import torch_private
 
 
 def _how(t: Trial) -> dict[str, Any]:

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from everyrank._conform.inside import reference
 from everyrank._conform.inside.collectives import uneven_pairs
-from everyrank._conform.inside.private import functional_collective as call
 from everyrank._conform.inside.reference import join
 from everyrank._conform.inside.trial import Trial
+from everyrank._rank.torch_private import functional_collective as call
 
 
 @dataclass
