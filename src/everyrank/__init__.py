@@ -6,8 +6,14 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
+    from everyrank._assertions.compiled import assert_compiles
+    from everyrank._assertions.recording import record
+    from everyrank._assertions.same import assert_same
+    from everyrank._assertions.traffic import collectives
+    from everyrank._frontends.invariance import assert_size_invariant
     from everyrank._frontends.once import once
     from everyrank._frontends.run import run
+    from everyrank._frontends.script import run_script
     from everyrank._frontends.testcase import DistributedTestCase
     from everyrank._model.errors import (
         FindingWarning,
@@ -18,6 +24,7 @@ if _TYPE_CHECKING:
         WorldSkipped,
         WorldTimeoutError,
     )
+    from everyrank._model.faults import Fault
     from everyrank._platform.rows import Backend, Device
     from everyrank._rank.world import World, current_world
 
@@ -25,6 +32,7 @@ __all__ = [
     "Backend",
     "Device",
     "DistributedTestCase",
+    "Fault",
     "FindingWarning",
     "RankCrashedError",
     "RankFailedError",
@@ -33,27 +41,40 @@ __all__ = [
     "WorldError",
     "WorldSkipped",
     "WorldTimeoutError",
+    "assert_compiles",
+    "assert_same",
+    "assert_size_invariant",
+    "collectives",
     "current_world",
     "once",
+    "record",
     "run",
+    "run_script",
 ]
 
 _HOMES = {
+    "_assertions.compiled": ("assert_compiles",),
+    "_assertions.recording": ("record",),
+    "_assertions.same": ("assert_same",),
+    "_assertions.traffic": ("collectives",),
+    "_frontends.invariance": ("assert_size_invariant",),
+    "_frontends.script": ("run_script",),
     "_frontends.once": ("once",),
     "_frontends.run": ("run",),
     "_frontends.testcase": ("DistributedTestCase",),
+    "_model.faults": ("Fault",),
     "_platform.rows": ("Backend", "Device"),
     "_rank.world": ("World", "current_world"),
 }
 
 if not _TYPE_CHECKING:
 
-    def __getattr__(name):
+    def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'everyrank' has no attribute {name!r}")
         home = next((home for home, names in _HOMES.items() if name in names), "_model.errors")
         value = globals()[name] = getattr(_import_module(f"everyrank.{home}"), name)
         return value
 
-    def __dir__():
+    def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Sequence
 
 from everyrank import _platform
@@ -20,6 +21,9 @@ WarmUpFor = Callable[[Callable[[str], bool], bool], WarmUp]
 """Takes a test of which files a host should import, and whether it may read the rank while it does."""
 
 _MPI = MpiEngine()
+_READ_BY_TORCH = re.compile(
+    r"TORCHINDUCTOR_(?!CACHE_DIR).*|TORCH(DYNAMO_|_COMPILE_|_LOGS).*|CXX|PYTHON[A-Z]+"
+)
 
 
 class _Forking:
@@ -70,14 +74,17 @@ class Engines:
         self._lenient = _Forking(warm_up_for, True, hazards, first if hazards else None)
         self._spoiled = bool(hazards)
 
-    def choose(self, spec: WorldSpec, path: str | None = None) -> Engine:
+    def choose(self, spec: WorldSpec, path: str | None = None, *, carrier: bool = False) -> Engine:
+        """`carrier` says that the process is for the thread engine."""
         if _platform.backend_of(spec.backend).launcher == "mpirun":
             return _MPI
         if spec.engine == "spawn":
             return self._spawn
         hazard: Hazard | None = Hazard("only Linux can fork safely")
-        if system.LINUX:
-            named = spec.engine == "fork"
+        named = spec.engine == "fork"
+        if early := [name for name in spec.env if _READ_BY_TORCH.fullmatch(name) and not named]:
+            hazard = Hazard(f"a test's `env` sets {early[0]}, which torch reads as it is imported")
+        elif system.LINUX:
             forking = self._lenient if named and self._spoiled else self._strict
             hazard = forking.obstacle(spec, path)
             if hazard is not None and hazard.kind == "read" and named:
@@ -85,6 +92,11 @@ class Engines:
             if hazard is None:
                 return forking.engine
         assert hazard is not None
+        if carrier and hazard.kind == "read":
+            raise UsageError(
+                f"{hazard.reason}, but on the thread engine all ranks share one copy of a module. "
+                "Read it later, or use another engine."
+            )
         if spec.size > MOST_RANKS["spawn"]:
             raise UsageError(
                 f"{spec.size} ranks cannot be forked, because {hazard.reason}, "

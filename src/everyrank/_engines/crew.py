@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import secrets
 import socket
+from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from everyrank import _platform
@@ -27,6 +28,7 @@ class Crew:
     variables: list[dict[str, str]]
     """What each rank has on top of the supervisor's environment."""
     _held: ExitStack
+    _restart: Callable[[int], RankProcess]
 
     @classmethod
     def start(cls, spec: WorldSpec, engine: Engine) -> Crew:
@@ -48,10 +50,20 @@ class Crew:
                 for rank, own in enumerate(variables)
             ]
             processes = engine.start(spec, at_start)
+
+            def restart(rank: int) -> RankProcess:
+                return engine.start(replace(spec, size=1, nodes=1), [at_start[rank]])[0]
+
             variables = [
                 {**own, **process.variables} for own, process in zip(variables, processes, strict=True)
             ]
-            return cls(spec, processes, store, reservation.indices, variables, held.pop_all())
+            return cls(spec, processes, store, reservation.indices, variables, held.pop_all(), restart)
+
+    def restart(self, rank: int) -> RankProcess:
+        """A new process in place of one that has died."""
+        self._held.callback(self.processes[rank].close)
+        self.processes[rank] = self._restart(rank)
+        return self.processes[rank]
 
     def close(self, *, wait: bool = True) -> None:
         """Without `wait` the processes may take some milliseconds more to go, beside the next job."""
@@ -69,6 +81,7 @@ class Crew:
 
 def _serve_store(held: ExitStack) -> int:
     """Each world has a store of its own, on a socket that is never released in between. Returns its port."""
+    import torch
     import torch.distributed as dist
 
     with socket.create_server((_LOOPBACK, 0), backlog=1024) as listener:
@@ -83,9 +96,10 @@ def _serve_store(held: ExitStack) -> int:
             master_listen_fd=listener.detach(),
         )
     try:
-        servers = [serve()]
+        # Before torch 2.7, libuv takes no socket of ours.
+        servers = [serve(use_libuv=torch.__version__ >= "2.7")]
     except RuntimeError:
-        # Some builds lack libuv, and in torch 2.6 it takes no socket of ours.
+        # This build lacks it.
         servers = [serve(use_libuv=False)]
     held.callback(servers.clear)
     return port

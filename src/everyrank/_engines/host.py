@@ -101,8 +101,13 @@ class Host:
                 raise Unforkable(hazards)
             self._ready = True
 
-    def start(self, command: Sequence[str] = (), environment: Mapping[str, str] | None = None) -> RankProcess:
-        """Asks for a rank without waiting for it. With a `command`, the forked child becomes that."""
+    def start(
+        self,
+        command: Sequence[str] = (),
+        environment: Mapping[str, str] | None = None,
+        entry: hosting.Entry | None = None,
+    ) -> RankProcess:
+        """Asks for a rank without waiting for it. The forked child may become a `command`, or call an `entry`."""
         self.wait_until_warm()
         sockets = [socket.socketpair() for _ in range(3)]
         pipes = [os.pipe() for _ in range(3)]
@@ -115,7 +120,7 @@ class Host:
                 os.set_blocking(ours, False)
             with self._lock:
                 socket.send_fds(self._control, [b"."], theirs)
-                wire.send(self._control, (command, environment))
+                wire.send(self._control, (command, environment, entry))
         except OSError as error:
             process.close()
             raise StartError(f"the host is gone ({error})") from error

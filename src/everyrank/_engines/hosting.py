@@ -20,6 +20,9 @@ import psutil
 from everyrank._engines.hazards import Hazard
 from everyrank._rank import coverage, system, wire
 
+Entry = Callable[[socket.socket, socket.socket, int], object]
+"""Takes the place of `_rank.main.serve` in a forked child."""
+
 _ENDING = (signal.SIGTERM, signal.SIGINT)
 # A child that the user forked from the supervisor keeps our socket open after the supervisor's death.
 _PARENT_CHECK_MILLISECONDS = 500
@@ -29,7 +32,7 @@ def main() -> NoReturn:
     control = socket.socket(fileno=int(sys.argv[1]))
     control.set_inheritable(False)
     sys.path[:] = wire.receive(control)
-    _serve(control, lambda: wire.receive(control))
+    serve_on(control, lambda: wire.receive(control))
 
 
 def serve_copy(control: socket.socket, warm_up: Callable[[], Sequence[Hazard]]) -> NoReturn:
@@ -41,10 +44,12 @@ def serve_copy(control: socket.socket, warm_up: Callable[[], Sequence[Hazard]]) 
                 os.dup2(nothing.fileno(), standard)
         return warm_up
 
-    _serve(control, prepare)
+    serve_on(control, prepare)
 
 
-def _serve(control: socket.socket, prepare: Callable[[], Callable[[], Sequence[Hazard]] | None]) -> NoReturn:
+def serve_on(
+    control: socket.socket, prepare: Callable[[], Callable[[], Sequence[Hazard]] | None]
+) -> NoReturn:
     try:
         parent = os.getppid()
         # Nothing watches the socket during the imports.
@@ -91,6 +96,8 @@ class _Nursery:
         self._lives: dict[int, socket.socket] = {}
         self._watched: dict[int, int] = {}
         """The process behind each life socket that the supervisor still holds, by descriptor."""
+        self._guests: set[int] = set()
+        """Not ranks of ours. What they leave lives until we close: torch's shared-memory manager must."""
         self._poll = select.poll()
         self._alarm, self._bell = socket.socketpair()
         self._bell.setblocking(False)
@@ -131,26 +138,38 @@ class _Nursery:
             self._fork(descriptors, *wire.receive(self._control))
         return True
 
-    def _fork(self, descriptors: list[int], command: Sequence[str], environment: Mapping[str, str]) -> None:
+    def _fork(
+        self,
+        descriptors: list[int],
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        entry: Entry | None,
+    ) -> None:
         life = socket.socket(fileno=descriptors[0])
         pid = os.fork()
         if pid == 0:
             try:
                 life.close()
-                self._become_rank(descriptors[1:], command, environment)
+                self._become_rank(descriptors[1:], command, environment, entry)
             except BaseException:
                 os.write(2, traceback.format_exc().encode())
             os._exit(1)
         for descriptor in descriptors[1:]:
             os.close(descriptor)
         self._lives[pid] = life
+        if entry is not None:
+            self._guests.add(pid)
         self._watched[life.fileno()] = pid
         self._poll.register(life, select.POLLIN)
         with suppress(OSError):
             wire.send(life, pid)
 
     def _become_rank(
-        self, descriptors: list[int], command: Sequence[str], environment: Mapping[str, str]
+        self,
+        descriptors: list[int],
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        entry: Entry | None,
     ) -> None:
         channel, calls, stdout, stderr, stacks = descriptors
         os.setpgid(0, 0)
@@ -170,7 +189,7 @@ class _Nursery:
             os.execve(command[0], [*command, str(channel), str(calls), str(stacks)], environment)
         from everyrank._rank.main import serve
 
-        serve(socket.socket(fileno=channel), socket.socket(fileno=calls), stacks)
+        (entry or serve)(socket.socket(fileno=channel), socket.socket(fileno=calls), stacks)
 
     def _reap(self) -> None:
         ended = {}
@@ -179,9 +198,12 @@ class _Nursery:
             if reaped:
                 ended[pid] = os.waitstatus_to_exitcode(status)
         lives = {pid: self._lives.pop(pid) for pid in ended}
-        for pid in ended:
+        for pid in ended.keys() - self._guests:
             with suppress(OSError):
                 os.killpg(pid, signal.SIGKILL)
+        if ended.keys() & self._guests:
+            self._guests -= ended.keys()
+            self._spared |= _children() - self._lives.keys()
         self._sweep()
         for pid, life in lives.items():
             if self._watched.pop(life.fileno(), None) is not None:

@@ -15,7 +15,9 @@ MOST_IDLE = 3
 
 def pool_key(spec: WorldSpec) -> Hashable:
     """Equal for jobs that one crew can run."""
-    lasting = replace(spec, timeout=0, check="", ignore=(), same_seed=False, require=False, env={})
+    lasting = replace(
+        spec, timeout=0, check="", ignore=(), same_seed=False, require=False, env={}, faults=(), schedule=None
+    )
     return repr(lasting), tuple(sorted(spec.env.items()))
 
 

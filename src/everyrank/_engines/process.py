@@ -11,6 +11,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import psutil
+
 from everyrank._model.spec import WorldSpec
 from everyrank._rank import wire
 
@@ -30,6 +32,8 @@ class RankProcess:
     pid: int = 0
     variables: Mapping[str, str] = field(default_factory=dict)
     """What its launcher told it, on top of the environment that we asked for."""
+    lost_with: str = "its host"
+    """What has died if `life` closes without an exit code."""
 
     def started(self) -> None:
         """Waits until the process exists. Raises EOFError if whoever should have started it is gone."""
@@ -45,6 +49,11 @@ class RankProcess:
             return True
         except OSError:
             pass
+        return False
+
+    def frozen(self) -> bool:
+        with suppress(psutil.Error):
+            return psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
         return False
 
     def signal(self, number: int | None) -> None:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from importlib import import_module
 
 from everyrank._engines.hazards import Hazard, Lookout
+from everyrank._rank import compiling
 
 _ALWAYS = ("torch", "torch.distributed", "everyrank._rank.main", "everyrank._rank.rendezvous", "pdb")
 
@@ -55,7 +56,8 @@ def warm(load: Callable[[], object], allowed_readers: Sequence[str] | None) -> l
     return lookout.hazards(allowed_readers) + stop_openmp()
 
 
-def preload(optional: Iterable[str], required: Iterable[str] = ()) -> None:
+def preload(optional: Iterable[str], required: Iterable[str] = (), sources: Iterable[str] = ()) -> None:
+    """`sources` are the files whose tests the host will serve."""
     # Imports make no garbage worth looking for, and looking takes a fifth of their time.
     collecting = gc.isenabled()
     gc.disable()
@@ -68,6 +70,8 @@ def preload(optional: Iterable[str], required: Iterable[str] = ()) -> None:
             for name in optional:
                 with suppress(Exception):
                     import_module(name)
+            if compiling.wanted(sources):
+                compiling.warm()
             added = [entry for entry in warnings.filters if entry not in filters]
         warnings.filters[:0] = added  # type: ignore[index]
         import_module("everyrank._rank.tap").install()
@@ -100,11 +104,13 @@ class Libraries:
     frameworks: tuple[str, ...]
     extra: tuple[str, ...] = ()
     allowed: Sequence[str] | None = ()
+    sources: tuple[str, ...] = ()
 
     @classmethod
     def like_this_process(cls, extra: Iterable[str] = (), allowed: Sequence[str] | None = ()) -> Libraries:
         loaded = (name for name in list(sys.modules) if name.partition(".")[0] in _FRAMEWORKS)
-        return cls(tuple(loaded), tuple(extra), allowed)
+        script = getattr(sys.modules.get("__main__"), "__file__", None)
+        return cls(tuple(loaded), tuple(extra), allowed, (script,) if script else ())
 
     def __call__(self) -> list[Hazard]:
-        return warm(lambda: preload((*LAZY, *self.frameworks), self.extra), self.allowed)
+        return warm(lambda: preload((*LAZY, *self.frameworks), self.extra, self.sources), self.allowed)

@@ -10,9 +10,11 @@ from typing import Any
 
 from everyrank import _platform
 from everyrank._model.errors import UsageError
+from everyrank._model.faults import Fault
 from everyrank._model.names import unknown
 from everyrank._model.spec import MOST_RANKS, WorldSpec
 from everyrank._model.variables import RANK_VARIABLES
+from everyrank._platform.abilities import OPS
 
 CHECK_LEVELS = ("off", "default", "strict")
 
@@ -87,6 +89,18 @@ def _environment(name: str, value: object) -> dict[str, str]:
     return checked
 
 
+def _faults(name: str, value: object) -> tuple[Fault, ...]:
+    faults = (value,) if isinstance(value, Fault) else value
+    if not isinstance(faults, list | tuple) or not all(isinstance(fault, Fault) for fault in faults):
+        raise UsageError(
+            f'{name} takes an everyrank.Fault, such as Fault("kill", rank=1), or a list, not {value!r}.'
+        )
+    for fault in faults:
+        if fault.op is not None and fault.op not in OPS:
+            raise UsageError(unknown("operation", fault.op, OPS))
+    return tuple(faults)
+
+
 _MARKER_KEYWORDS: dict[str, Callable[[str, object], object]] = {
     "backend": _names,
     "device": _names,
@@ -99,11 +113,13 @@ _MARKER_KEYWORDS: dict[str, Callable[[str, object], object]] = {
     "nodes": _whole,
     "same_seed": _switch,
     "share_devices": _switch,
+    "faults": _faults,
 }
 _RUN_WIDE: dict[str, Callable[[str, object], object]] = {
     "seed": lambda name, value: _whole(name, value, least=0),
     "hash_seeds": _whole,
     "require": _switch,
+    "schedule": _whole,
 }
 
 
@@ -169,6 +185,10 @@ def spec_of(variant: Variant, choices: Mapping[str, Any], defaults: Mapping[str,
         raise UsageError(
             f"{size} ranks cannot be spread evenly over nodes={spec.nodes}. Use a multiple of it."
         )
+    if beyond := [fault for fault in spec.faults if fault.rank >= size]:
+        raise UsageError(f"The {beyond[0]} needs more than {size} ranks.")
+    if spec.faults and engine == "thread":
+        raise UsageError("Faults need ranks that are processes. Use the fork engine for this test.")
     return spec
 
 

@@ -16,8 +16,8 @@ from everyrank._model.outcomes import Status, Verdict
 from everyrank._model.spec import WorldSpec
 from everyrank._rank.job import Job
 from everyrank._report.verdict import render, skip_reason
+from everyrank._supervisor.audience import Audience
 from everyrank._supervisor.jobs import function_job
-from everyrank._supervisor.loop import Audience
 
 T = TypeVar("T")
 
@@ -60,16 +60,16 @@ def run(
     return [outcome.result for outcome in verdict.outcomes]
 
 
-def run_job(
-    job: Job, spec: WorldSpec, name: str, on_note: Callable[[int, Any], None] | None = None
-) -> Verdict:
+def run_job(job: Job, spec: WorldSpec, name: str, *, explain_interrupt: bool = False) -> Verdict:
     """Runs it with the output passed on and the warnings issued. Raises only if the machine cannot run it."""
     __tracebackhide__ = True
     if (lack := _platform.missing(spec)) is not None:
         raise errors.UsageError(required(lack)) if spec.require else errors.WorldSkipped(lack)
     here = ambient.current()
     echo = (lambda text: print(text, end="", flush=True)), (lambda text: print(text, end="", file=sys.stderr))
-    verdict = here.runner.run(job, spec, name, Audience(echo, on_note, here.tell, trace=here.trace))
+    verdict = here.runner.run(
+        job, spec, name, Audience(echo, tell=here.tell, trace=here.trace, explain_interrupt=explain_interrupt)
+    )
     if verdict.status is Status.PASSED:
         for finding in verdict.findings:
             warnings.warn(errors.FindingWarning(finding), stacklevel=3)

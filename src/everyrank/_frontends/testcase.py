@@ -130,13 +130,15 @@ class _Attempt:
         """How to tell the result, after a number that is lower for the worse news."""
         from everyrank._frontends.conditions import evaluate
         from everyrank._frontends.expectation import is_expected
-        from everyrank._frontends.run import error_of, run_job
+        from everyrank._frontends.run import error_of, required, run_job
         from everyrank._rank.cases import expects_failure
         from everyrank._report.verdict import render, skip_reason
         from everyrank._supervisor.jobs import function_job
 
         case, result = self.case, self.result
         conditions = evaluate(marks, spec)
+        if conditions.skip is None and conditions.lacks is not None and spec.require:
+            raise UsageError(required(conditions.lacks))
         if (reason := conditions.skip or conditions.lacks) is not None:
             return 4, lambda: result.addSkip(case, reason)
         xfail = {"strict": True} if expects_failure(case, case._testMethodName) else conditions.xfail
@@ -144,7 +146,7 @@ class _Attempt:
             job = _CaseJob(function_job(type(case), [case._testMethodName], None))
             verdict = run_job(job, spec, case.id())
         except WorldSkipped as skipped:
-            return 4, lambda reason=str(skipped): result.addSkip(case, reason)  # type: ignore[misc]
+            return 4, lambda reason=str(skipped): result.addSkip(case, reason)
         if verdict.status is Status.SKIPPED:
             return 4, lambda: result.addSkip(case, skip_reason(verdict))
         if verdict.status is Status.PASSED:

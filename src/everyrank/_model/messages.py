@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from everyrank._model.outcomes import Outcome, Stage
 from everyrank._model.spec import WorldSpec
+
+_RESTARTS = "TORCHELASTIC_RESTART_COUNT"
 
 # To a rank.
 
@@ -34,6 +36,16 @@ class Assignment:
     """Whether the rank should stay for another job, if this one leaves the world sound."""
     trace: bool
     coverage: dict[str, Any] | None
+    fired: frozenset[int] = frozenset()
+    """The planned faults that struck before this process was started, by their place in the spec."""
+    meetings: dict[int, int] | None = None
+    """Of a rank that is started again alone: how often its peers have made a group of each size."""
+
+    def again(self, fired: frozenset[int], meetings: dict[int, int] | None = None) -> Assignment:
+        count = str(int(self.environment[_RESTARTS]) + 1)
+        return replace(
+            self, fired=fired, meetings=meetings, environment={**self.environment, _RESTARTS: count}
+        )
 
 
 @dataclass(frozen=True)
@@ -106,6 +118,21 @@ class UseTerminal:
 @dataclass(frozen=True)
 class LeaveTerminal:
     pass
+
+
+@dataclass(frozen=True)
+class Struck:
+    """A planned fault is about to happen. Answered with None."""
+
+    index: int
+    where: str
+    meetings: dict[int, int]
+
+
+@dataclass(frozen=True)
+class Held:
+    where: str
+    seconds: float
 
 
 @dataclass(frozen=True)

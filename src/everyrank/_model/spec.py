@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from everyrank._model.faults import Fault
+
 # The engines, and how many ranks each will start: a forked rank costs megabytes, a spawned one hundreds of them.
-MOST_RANKS = {"fork": 128, "spawn": 32, "pool": 128}
+MOST_RANKS = {"fork": 128, "spawn": 32, "pool": 128, "thread": 1024}
 
 
 @dataclass(frozen=True)
@@ -27,9 +29,12 @@ class WorldSpec:
     nodes: int = 1
     same_seed: bool = False
     share_devices: bool = False
+    faults: tuple[Fault, ...] = ()
     seed: int = 0
     hash_seeds: int = 1
     require: bool = False
+    schedule: int | None = None
+    """The seed of an exploring run's order of events; None is the plain order."""
 
     @property
     def local_size(self) -> int:

@@ -91,6 +91,8 @@ def _pickled(result: object) -> bytes:
 
 def must_run(test: Callable[..., Any]) -> Callable[..., Any]:
     """Makes a test fail if calling it only produced something that would have run its body."""
+    # A decorator that was handed `self` in place of the function gives it back.
+    owner = getattr(test, "__self__", test)
 
     @functools.wraps(test)
     def checked(*args: Any, **kwargs: Any) -> Any:
@@ -101,7 +103,7 @@ def must_run(test: Callable[..., Any]) -> Callable[..., Any]:
             fix = "Nothing awaited it: use pytest-asyncio, or unittest.IsolatedAsyncioTestCase."
         elif inspect.isgenerator(result) or inspect.isasyncgen(result):
             fix = "Remove its `yield`."
-        elif inspect.isroutine(result) or isinstance(result, functools.partial):
+        elif inspect.isroutine(result) or isinstance(result, functools.partial) or result is owner:
             fix = "Is one of its decorators missing its brackets?"
         else:
             return result

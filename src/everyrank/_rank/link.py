@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -35,6 +35,9 @@ class Link:
         """False once this rank knows that the job will not pass."""
         self.tap: Any = None
         """The tap, once it has started."""
+        self.on_body: Callable[[], None] | None = None
+        self.serving = False
+        """The rank answers its peers' RPCs: its teardown waits for their bodies, and it takes no other job."""
         self._channel = channel
         self._pid = os.getpid()
         self._lock = threading.RLock()
@@ -68,13 +71,16 @@ class Link:
         """Moves on, waiting for the peers where the stage has a gate. Returns whether the job is sound."""
         if stage > self.stage:
             # The teardown of a rank that left early waits too: its collectives would pair with the body's.
-            waits = stage in _GATED or (stage is Stage.TEARDOWN and not self.sound)
+            waits = stage in _GATED or (stage is Stage.TEARDOWN and (self.serving or not self.sound))
             self.stage = stage
             if not waits:
                 self.send(Entered(stage, waits))
             else:
                 with self.tap.gate() if self.tap and stage is Stage.CALL else nullcontext():
                     self.sound = self.ask(Entered(stage, waits)).sound and self.sound
+            if stage is Stage.CALL and self.sound and self.on_body:
+                with self.reporting():
+                    self.on_body()
         return self.sound
 
     def leave(self, condition: object) -> bool:

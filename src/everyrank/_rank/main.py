@@ -11,6 +11,7 @@ import signal
 import socket
 import sys
 import traceback
+from collections import Counter
 from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
@@ -20,9 +21,10 @@ from everyrank._model.messages import Assignment, CheckingOff, Done, OwnFault
 from everyrank._model.outcomes import Stage
 from everyrank._model.seeds import derive_seed
 from everyrank._model.variables import RANK_VARIABLES
-from everyrank._rank import coverage, debugger, link, state, system, wire, world
+from everyrank._rank import compiling, coverage, debugger, link, state, system, tap, wire, world
 from everyrank._rank.exceptions import Stopped
 from everyrank._rank.job import Job
+from everyrank._rank.meddling import meddling
 
 if TYPE_CHECKING:
     from everyrank._rank.restore import Baseline
@@ -33,7 +35,7 @@ def serve(channel: socket.socket, calls: socket.socket, stacks: int) -> NoReturn
     code = 1
     try:
         _prepare_process(stacks)
-        rank = _Rank(channel, calls)
+        rank = _Rank(channel, calls, stacks)
         while rank.run(wire.receive(channel)):
             pass
         code = 0
@@ -59,7 +61,7 @@ def _prepare_process(stacks: int) -> None:
     faulthandler.enable(stacks)
     if system.STACKS_SIGNAL is not None and system.STOP_SIGNAL is not None:
         faulthandler.register(system.STACKS_SIGNAL, stacks)
-        signal.signal(system.STOP_SIGNAL, lambda *_: link.current and link.current.interrupt())
+        signal.signal(system.STOP_SIGNAL, lambda *_: link.current.interrupt() if link.current else None)
     debugger.install()
 
 
@@ -81,11 +83,13 @@ def _check_place(assignment: Assignment) -> None:
 
 
 class _Rank:
-    def __init__(self, channel: socket.socket, calls: socket.socket) -> None:
+    def __init__(self, channel: socket.socket, calls: socket.socket, stacks: int) -> None:
+        self._stacks = stacks
         self._channel = channel
         self._calls = calls
         self._environment = dict(os.environ)
         self._directory = ""
+        self._meetings: Counter[int] = Counter()
         self._last_run: Job | None = None
 
     def run(self, assignment: Assignment) -> bool:
@@ -107,7 +111,8 @@ class _Rank:
 
                 baseline = Baseline()
             self._last_run = job
-            result = job.run(world.current_world(), line, baseline)
+            with meddling(assignment, line, self._meetings):
+                result = job.run(world.current_world(), line, baseline)
         line.enter(Stage.TEARDOWN)
         kept = line.leave(self._finish(assignment, line, baseline))
         with line.reporting():
@@ -139,10 +144,12 @@ class _Rank:
     def _load(self, assignment: Assignment, line: link.Link) -> Job | None:
         fresh = world.joined is None
         if fresh:
-            from everyrank._rank import rendezvous, tap
+            from everyrank._rank import rendezvous
 
-            rendezvous.direct_to(*assignment.store)
+            self._meetings.update(assignment.meetings)
+            rendezvous.direct_to(*assignment.store, self._meetings)
             state.set_threads()
+            compiling.install()
             if (reason := tap.install()) is not None:
                 line.send(CheckingOff(reason))
         job: Job | None = pickle.loads(assignment.job)
@@ -152,14 +159,15 @@ class _Rank:
             # A module that sets MASTER_PORT as it is imported has lost to us on `fork`, so it loses here too.
             state.change_environment({}, {name: assignment.environment[name] for name in RANK_VARIABLES})
             state.repair_frameworks()
+            # pytest, started just now, has pointed it elsewhere.
+            faulthandler.enable(self._stacks)
         return job
 
     def _join(self, assignment: Assignment, line: link.Link) -> None:
-        from everyrank._rank import tap
-
         spec = assignment.spec
-        tap.start(None if spec.check == "off" and not assignment.trace else self._calls, assignment.rank)
-        line.tap = tap if hasattr(tap, "gate") else None
+        watched = (spec.check != "off" or assignment.trace) and assignment.meetings is None
+        tap.start(self._calls if watched else None, assignment.rank)
+        line.tap = tap
         if world.joined is None:
             device = _platform.enter(spec, assignment.device_index)
             if spec.init:
@@ -174,14 +182,12 @@ class _Rank:
         """Returns the condition under which this rank could take another job, or None."""
         if world.joined is None:
             return None
-        from everyrank._rank import tap
-
         tap.finish()
         if line.sound:
             with line.reporting():
                 # An error in a kernel surfaces only now.
                 _platform.synchronize(assignment.spec, world.joined.device)
-        if baseline is None or not line.sound or not tap.clean():
+        if baseline is None or not line.sound or line.serving or not tap.clean():
             return None
         try:
             baseline.restore_settings()

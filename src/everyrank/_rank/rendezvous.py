@@ -13,12 +13,11 @@ import torch.distributed as dist
 _AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 
 
-def direct_to(host: str, port: int) -> None:
+def direct_to(host: str, port: int, meetings: Counter[int]) -> None:
+    """`meetings` counts for each size, so that a smaller world in between puts nobody out of step."""
     # The package's attribute of this name is a function, so ask for the module.
     module: Any = sys.modules["torch.distributed.rendezvous"]
     create = module._create_c10d_store
-    # Counted for each size, so that a smaller world in between does not put its members out of step.
-    meetings: Counter[int] = Counter()
 
     def create_store(
         hostname: str, asked_port: int, rank: int, size: int, timeout: timedelta, *more: Any, **named: Any

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from everyrank._rank import compiling
 from everyrank._rank.state import change_environment
 
 
@@ -22,12 +23,19 @@ class _Settings:
     directory: str
     dtype: torch.dtype
     device: torch.device | None
+    compiler: dict[Any, Any]
 
     @classmethod
     def now(cls) -> _Settings:
         environ: Any = os.environ
         mode = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
-        return cls(environ._data.copy(), os.getcwd(), torch.get_default_dtype(), mode and mode.device)
+        return cls(
+            environ._data.copy(),
+            os.getcwd(),
+            torch.get_default_dtype(),
+            mode and mode.device,
+            compiling.settings(),
+        )
 
 
 def _groups() -> dict[dist.ProcessGroup, str]:
@@ -68,6 +76,7 @@ class Baseline:
         found = _Settings.now()
         if found.environment != wanted.environment:
             change_environment(_decoded(found.environment), _decoded(wanted.environment))
+        compiling.restore(wanted.compiler)
         torch.set_default_dtype(wanted.dtype)
         if found.device != wanted.device:
             torch.set_default_device(wanted.device)
@@ -98,6 +107,9 @@ def _carry_over(before: _Settings, after: _Settings, onto: _Settings) -> None:
     for name in before.environment.keys() - after.environment.keys():
         onto.environment.pop(name, None)
     onto.environment.update(after.environment.items() - before.environment.items())
+    onto.compiler.update(
+        {k: v for k, v in after.compiler.items() if k not in before.compiler or before.compiler[k] is not v}
+    )
     for field in ("directory", "dtype", "device"):
         if getattr(before, field) != getattr(after, field):
             setattr(onto, field, getattr(after, field))

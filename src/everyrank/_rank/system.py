@@ -60,9 +60,9 @@ def flush_output() -> None:
         _libc().fflush(None)
 
 
-def describe_exit(code: int | None) -> str:
+def describe_exit(code: int | None, lost_with: str = "its host") -> str:
     if code is None:
-        return "was lost with its host"
+        return f"was lost with {lost_with}"
     if code >= 0:
         return f"exited with code {code}"
     try:

@@ -15,14 +15,16 @@ from typing import Any
 from everyrank._engines.choice import Engines
 from everyrank._engines.crew import Crew
 from everyrank._engines.pool import Pool, pool_key
+from everyrank._engines.process import Engine
 from everyrank._engines.warming import Libraries
 from everyrank._model.errors import UsageError
 from everyrank._model.messages import Assignment
-from everyrank._model.outcomes import Stage, Verdict
+from everyrank._model.outcomes import Stage, Status, Verdict
 from everyrank._model.spec import WorldSpec
 from everyrank._rank import coverage, link, pickling
 from everyrank._rank.job import FunctionJob, Job
-from everyrank._supervisor.loop import Audience, Ending, supervise
+from everyrank._supervisor.audience import Audience
+from everyrank._supervisor.loop import Ending, supervise
 
 
 class Runner:
@@ -46,8 +48,24 @@ class Runner:
         last: bool = False,
     ) -> Verdict:
         """`path` is the file that the job comes from. `last` says that no later job wants its pool."""
+        if spec.engine == "thread":
+            from everyrank._supervisor import threaded
+
+            def carry(job: Job, spec: WorldSpec, audience: Audience) -> Verdict:
+                engine = self._engines.choose(spec, path, carrier=True)
+                return self._run_on(engine, job, spec, name, audience, keep=True)
+
+            return threaded.run(carry, job, spec, name, audience)
+        if spec.schedule is not None and (spec.schedule - 1) % 8 >= 4:
+            # Four schedules in eight also give the ranks different hash seeds.
+            spec = replace(spec, hash_seeds=max(spec.hash_seeds, 2))
         engine = self._engines.choose(spec, path)
-        key = pool_key(spec), type(job), type(engine), id(engine)
+        return self._run_on(engine, job, spec, name, audience, keep=spec.engine == "pool" and not last)
+
+    def _run_on(
+        self, engine: Engine, job: Job, spec: WorldSpec, name: str, audience: Audience, *, keep: bool
+    ) -> Verdict:
+        key = pool_key(spec), type(job), id(engine)
         crew = self._pool.take(key) if spec.engine == "pool" else None
         if crew is not None and not all(process.waiting() for process in crew.processes):
             crew.close()
@@ -55,18 +73,31 @@ class Runner:
         if crew is None:
             self.release_devices()
             crew = Crew.start(spec, engine)
-        ending = _attempt(crew, job, spec, name, audience, keep=spec.engine == "pool" and not last)
+        ending = attempt(crew, job, spec, name, audience, keep=keep and not spec.faults)
+        history: list[frozenset[int]] = []
+        while ending.restart:
+            history.append(ending.fired)
+            ending = attempt(Crew.start(spec, engine), job, spec, name, audience, keep=False, history=history)
+        verdict = ending.verdict
         if ending.kept:
-            self._retire(self._pool.keep(key, crew))
-        return ending.verdict
+            sound = verdict.status is Status.PASSED and not verdict.findings
+            self._retire(self._pool.keep(key, crew) if sound else [crew])
+        unfired = [fault for at, fault in enumerate(spec.faults) if at not in ending.fired]
+        if unfired and verdict.status is Status.PASSED:
+            notes = (
+                *(f"The planned {fault} never happened: it made fewer." for fault in unfired),
+                *verdict.notes,
+            )
+            return replace(verdict, status=Status.FAILED, stage=Stage.CALL, notes=notes, inexcusable=True)
+        return verdict
 
     def release_devices(self) -> None:
         self._retire(self._pool.give_up(only_devices=True))
 
     def _retire(self, crews: list[Crew]) -> None:
         for crew in crews:
-            spec = replace(crew.spec, check="off", require=False)
-            verdict = _attempt(crew, None, spec, "the pool's teardown", Audience(), keep=False).verdict
+            spec = replace(crew.spec, check="off", require=False, schedule=None)
+            verdict = attempt(crew, None, spec, "the pool's teardown", Audience(), keep=False).verdict
             if verdict.causes:
                 self.late_failures.append(verdict)
 
@@ -78,9 +109,17 @@ class Runner:
                 self._engines.close()
 
 
-def _attempt(
-    crew: Crew, job: Job | None, spec: WorldSpec, name: str, audience: Audience, *, keep: bool
+def attempt(
+    crew: Crew,
+    job: Job | None,
+    spec: WorldSpec,
+    name: str,
+    audience: Audience,
+    *,
+    keep: bool,
+    history: Sequence[frozenset[int]] = (),
 ) -> Ending:
+    """`history` has the faults that had fired at each restart so far."""
     ending = None
     try:
         common: dict[str, Any] = {
@@ -102,7 +141,9 @@ def _attempt(
             )
             for rank, own in enumerate(crew.variables)
         ]
-        ending = supervise(crew.processes, assignments, audience)
+        for fired in history:
+            assignments = [assignment.again(fired) for assignment in assignments]
+        ending = supervise(crew.processes, assignments, audience, crew.restart)
         return ending
     finally:
         if ending is None or not ending.kept:

@@ -57,6 +57,13 @@ class Line:
         for pipe, take in self.pipes().items():
             drain(pipe, take)
 
+    def finish(self) -> tuple[str, str]:
+        """What is kept of the rank's standard output and error."""
+        self.read_pipes()
+        self.stdout.flush()
+        self.stderr.flush()
+        return self.stdout.text(), self.stderr.text()
+
     def take_dump(self) -> str:
         dump = self.dump.decode("utf-8", "replace")
         self.dump.clear()

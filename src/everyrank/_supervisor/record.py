@@ -31,6 +31,8 @@ class Record:
     ran: bool = False
     """It was let into the test's body."""
     done: bool = False
+    excused: bool = False
+    """A planned fault has taken it out, so the others decide."""
     result: object = None
     stdout: str = ""
     stderr: str = ""
@@ -57,7 +59,11 @@ def decide(records: Sequence[Record], findings: Sequence[Finding], *, fatal: boo
             )
             return replace(verdict, status=Status.FAILED, stage=Stage.CALL, notes=(note,), inexcusable=True)
         return replace(verdict, status=Status.SKIPPED, stage=causes[0].stage, causes=tuple(causes))
-    if unfinished := [outcome.rank for outcome in outcomes if outcome.status is not Status.PASSED]:
+    deciding = [outcome for outcome in outcomes if not records[outcome.rank].excused]
+    if not deciding:
+        note = "The planned faults left no rank to finish the test. Spare one, or restart them."
+        return replace(verdict, status=Status.FAILED, stage=Stage.CALL, notes=(note,), inexcusable=True)
+    if unfinished := [outcome.rank for outcome in deciding if outcome.status is not Status.PASSED]:
         note = f"{name_ranks(unfinished).capitalize()} did not run the test to its end, and no rank said why."
         return replace(verdict, status=Status.FAILED, stage=Stage.CALL, notes=(note,), inexcusable=True)
     return verdict

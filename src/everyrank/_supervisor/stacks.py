@@ -1,16 +1,42 @@
-"""Reads faulthandler's dumps."""
+"""Asks ranks for their stacks, and reads the answers."""
 
 from __future__ import annotations
 
 import linecache
 import re
+import signal
+import time
+from collections.abc import Mapping
 
 from everyrank._model.text import is_harness_file
+from everyrank._rank import system
+from everyrank._supervisor.line import Line
 
 _THREAD = re.compile(r"^(Current thread|Thread) 0x.*$", re.MULTILINE)
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _MOST_FRAMES = 12
 _MOST_THREADS = 4
+
+
+def dump(lines: Mapping[int, Line], *, thaw: bool = False) -> dict[int, str]:
+    """faulthandler answers from a signal handler, so a rank that is stuck in C++ does too."""
+    asked = {rank: line for rank, line in lines.items() if line.process.stacks is not None}
+    for line in asked.values():
+        line.read_pipes()
+        line.take_dump()
+        line.process.signal(system.STACKS_SIGNAL)
+        if thaw:
+            line.process.signal(signal.SIGCONT)
+    until = time.monotonic() + (2 if thaw else 0.3)
+    sizes = [0] * len(asked)
+    while asked and time.monotonic() < until:
+        time.sleep(0.01)
+        for line in asked.values():
+            line.read_pipes()
+        before, sizes = sizes, [len(line.dump) for line in asked.values()]
+        if all(sizes) and sizes == before:
+            break
+    return {rank: line.take_dump() for rank, line in asked.items()}
 
 
 def tidy(dump: str) -> str:

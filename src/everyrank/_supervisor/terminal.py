@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 
+from everyrank._model.messages import LeaveTerminal, TakeTerminal, UseTerminal
+
 
 def debugger_attached() -> bool:
     """An IDE's, which may hold a rank at a breakpoint without our knowing."""
@@ -27,7 +29,18 @@ class Terminal:
         """Seconds, without those spent in a debugger."""
         return (time.monotonic() if self.holder is None else self._since) - self._paused
 
-    def take(self, rank: int, *, post_mortem: bool) -> bool:
+    def serve(self, rank: int, request: object, answer: Callable[[object], None]) -> None:
+        match request:
+            case TakeTerminal(post_mortem=post_mortem):
+                answer(self._take(rank, post_mortem=post_mortem))
+            case UseTerminal(text=prompt, read=True):
+                answer(_read(prompt))
+            case UseTerminal(text=text):
+                print(text, end="", flush=True)
+            case LeaveTerminal():
+                self.leave(rank)
+
+    def _take(self, rank: int, *, post_mortem: bool) -> bool:
         if self.holder not in (None, rank) or (post_mortem and self._had_post_mortem):
             return False
         self._had_post_mortem |= post_mortem
@@ -42,12 +55,10 @@ class Terminal:
             self._paused += time.monotonic() - self._since
             self._lent.close()
 
-    def write(self, text: str) -> None:
-        print(text, end="", flush=True)
 
-    def read(self, prompt: str) -> str:
-        """An empty string is the end of input, as for a file."""
-        try:
-            return input(prompt) + "\n"
-        except (EOFError, OSError):
-            return ""
+def _read(prompt: str) -> str:
+    """An empty string is the end of input, as for a file."""
+    try:
+        return input(prompt) + "\n"
+    except (EOFError, OSError):
+        return ""

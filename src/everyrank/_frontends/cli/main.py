@@ -14,6 +14,7 @@ COMMANDS = {
     "ci": "plan CI jobs, write workflows, and sort failures",
     "conform": "test a backend against a reference",
     "doctor": "show what works on this machine, and why the rest does not",
+    "run": "run a script on several ranks as torchrun would, and explain a hang",
 }
 
 

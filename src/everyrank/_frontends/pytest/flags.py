@@ -9,7 +9,7 @@ import pytest
 
 # Each has a flag and a key: its type, the flag's placeholder, and its help.
 FLAGS: dict[str, tuple[type, str, str]] = {
-    "engine": (str, "NAME", "where ranks live, for tests that name no engine: fork, spawn or pool"),
+    "engine": (str, "NAME", "where ranks live, for tests that name no engine: fork, spawn, pool or thread"),
     "backend": (str, "NAME", "the backend of tests that name none"),
     "device": (str, "NAME", "the device of tests that name none; `auto` is the accelerator, else the CPU"),
     "timeout": (float, "SECONDS", "the time limit of tests that name none (300)"),
@@ -21,6 +21,9 @@ FLAGS: dict[str, tuple[type, str, str]] = {
     ),
     "seed": (int, "N", "what the ranks' random seeds derive from (0)"),
     "hash_seeds": (int, "N", "how many string-hash seeds the ranks of a test have among them (1)"),
+    "explore": (int, "N", "run each test under N schedules, which hold different ranks back, to find races"),
+    "schedule": (int, "K", "run each test under schedule K alone, to repeat what --ranks-explore found"),
+    "fast_spawn": (bool, "", "fork the processes that existing tests spawn from a warm host"),
     "trace": (
         str,
         "DIR",

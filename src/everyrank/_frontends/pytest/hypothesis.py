@@ -47,7 +47,7 @@ def in_step(item: pytest.Function, seed: int) -> Iterator[None]:
                 mock.patch.object(test.hypothesis, "inner_test", _failing_once(test.hypothesis.inner_test))
             )
         elif isinstance(getattr(item.cls, "settings", None), hypothesis.settings):
-            undo.enter_context(mock.patch.object(item.cls, "settings", lockstep(item.cls.settings)))  # type: ignore[union-attr]
+            undo.enter_context(mock.patch.object(item.cls, "settings", lockstep(item.cls.settings)))
         yield
 
 

@@ -85,6 +85,12 @@ class ItemJob:
         if _copied_from != self.supervisor:
             parameters.adopt(item, self.parameters)
 
+    def separate(self) -> None:
+        """On the thread engine: gives this rank its own copy of what pytest keeps for a running test."""
+        from everyrank._frontends.pytest import threads
+
+        threads.separate(self._plugin(), self._plugin().find(self.nodeid))
+
     def _plugin(self) -> _Inside:
         return next(plugin for plugin in _plugins if plugin.has_file(self.path))
 

@@ -9,10 +9,10 @@ from __future__ import annotations
 import pickle
 import secrets
 import sys
-from collections.abc import Generator, Hashable
+from collections.abc import Generator, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
 
 import pytest
 
@@ -28,8 +28,8 @@ from everyrank._model.errors import UsageError
 from everyrank._model.seeds import derive_seed
 from everyrank._model.spec import WorldSpec
 from everyrank._rank import cases
+from everyrank._supervisor.audience import Audience
 from everyrank._supervisor.jobs import Runner
-from everyrank._supervisor.loop import Audience
 
 _RESULT = pytest.StashKey[Result]()
 _PLAN = pytest.StashKey["tuple[WorldSpec, str | None] | UsageError"]()
@@ -97,13 +97,26 @@ class Dispatcher:
                     raise UsageError(required(lack))
                 result.lacking = True
                 raise private.skip(lack)
-            values = once.set_up(item)
-            if not self._config.getoption("setuponly", False):
-                self._run(item, spec, values, result)
+            for turn, schedule in enumerate(self._schedules(spec)):
+                if turn:
+                    # A file left in `tmp_path` by the schedule before would hide a race.
+                    private.renew_fixtures(item)
+                    result = item.stash[_RESULT] = Result(item)
+                values = once.set_up(item)
+                result.schedule = schedule
+                if self._config.getoption("setuponly", False):
+                    break
+                self._run(item, replace(spec, schedule=schedule), values, result)
+                if not result.passed:
+                    break
         except UsageError as error:
             result.misuse = str(error)
             raise
         result.set_up()
+
+    def _schedules(self, spec: WorldSpec) -> Sequence[int | None]:
+        count = settings.of(self._config).explore
+        return range(1, count + 1) if count and spec.schedule is None else [spec.schedule]
 
     def _run(self, item: pytest.Function, spec: WorldSpec, values: dict[str, bytes], result: Result) -> None:
         following = self._following.get(item) if spec.engine == "pool" else None
@@ -162,14 +175,14 @@ class Dispatcher:
         result = item.stash.get(_RESULT, None)
         ours = result is not None and call.excinfo is not None and result.raised(call.excinfo.value)
         with private.cheap_failures(item) if ours else nullcontext():
-            report: Any = yield
+            report = yield
         if result is not None:
             result.amend(report, ours=ours)
             if ours and self._config.getoption("usepdb"):
                 # The post-mortem has been held, in the rank.
                 call.excinfo = None
         if self._news and call.when == "teardown":
-            report.everyrank_news, self._news = self._news, []
+            vars(report)["everyrank_news"], self._news = self._news, []
         return report
 
     def report_late_failure(self, text: str) -> None:

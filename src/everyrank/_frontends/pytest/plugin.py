@@ -6,7 +6,7 @@ Every project that has everyrank installed pays for this module, so it imports l
 from __future__ import annotations
 
 import sys
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -22,7 +22,7 @@ REPLICA = "everyrank-replica"
 """The name of a plugin that is registered only where pytest collects for a host or a rank."""
 
 _MARKERS = (
-    "ranks(*sizes, backend, device, engine, timeout, check, ignore, init, env, nodes, same_seed, share_devices): "
+    "ranks(*sizes, backend, device, engine, timeout, check, ignore, init, env, nodes, same_seed, share_devices, faults): "
     "run the test on every rank of a world of each size.",
     "ranks_skip(reason, device=None, backend=None): skip the test on these devices and backends.",
     "ranks_xfail(reason, device=None, backend=None, raises=None, strict=False, run=True): "
@@ -66,6 +66,10 @@ def pytest_configure(config: pytest.Config) -> None:
         from everyrank._frontends.pytest import settings
 
         settings.of(config)
+    if config.getoption("ranks_fast_spawn") or config.getini("ranks_fast_spawn"):
+        from everyrank._frontends.pytest import fast_spawn
+
+        fast_spawn.register(config)
     if flags.wants_shards(config):
         from everyrank._frontends.pytest import shards
 
@@ -157,3 +161,11 @@ def world() -> World:
             "The `world` fixture exists only in ranks. Mark the test with @pytest.mark.ranks(2)."
         )
     return state.joined
+
+
+@pytest.fixture
+def ranks_rpc(world: World) -> Iterator[tuple[str, ...]]:
+    """Runs `torch.distributed.rpc` on every rank. Its value is the workers' names, in rank order."""
+    from everyrank._frontends.pytest.rpc import serve
+
+    yield from serve(world)

@@ -14,6 +14,7 @@ from _pytest._code.code import ReprExceptionInfo, ReprFileLocation, ReprTracebac
 from _pytest.config import _prepareconfig
 from _pytest.debugging import pytestPDB
 from _pytest.skipping import evaluate_xfail_marks, xfailed_key
+from _pytest.tmpdir import tmppath_result_key
 from _pytest.unittest import TestCaseFunction
 
 # Items.
@@ -85,6 +86,15 @@ def add_last_finalizer(item: pytest.Item, finalizer: Callable[[], object]) -> No
     """It runs after the teardown of the item's own fixtures, and before that of any wider one."""
     if (entry := item.session._setupstate.stack.get(item)) is not None:
         entry[0].insert(0, finalizer)
+
+
+def renew_fixtures(item: pytest.Function) -> None:
+    """Tears down the item's own fixtures in the midst of its set-up, so that it can have new ones."""
+    item.stash.setdefault(tmppath_result_key, {})
+    finalizers = item.session._setupstate.stack[item][0]
+    while len(finalizers) > 1:
+        finalizers.pop()()
+    item._initrequest()
 
 
 def share_basetemp(config: pytest.Config, folder: Any = None) -> Any:

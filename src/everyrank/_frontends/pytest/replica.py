@@ -125,7 +125,9 @@ class Replica:
     def __call__(self) -> list[Hazard]:
         from everyrank._frontends.pytest import inside
 
-        hazards = warming.warm(lambda: warming.preload(warming.LAZY, self.preload), self.allowed_readers)
+        hazards = warming.warm(
+            lambda: warming.preload(warming.LAZY, self.preload, self.files), self.allowed_readers
+        )
         if hazards or not self.files:
             return hazards
         session = self.recipe.collect(self.files)

@@ -29,11 +29,17 @@ class Result:
         self.misuse: str | None = None
         self.lacking = False
         """It skips because the machine lacks something."""
+        self.schedule: int | None = None
         self._item = item
         self._verdict: Verdict | None = None
         self._notes: list[tuple[int, Any]] = []
         self._error: BaseException | None = None
         self._sections: list[tuple[str, str]] = []
+
+    @property
+    def passed(self) -> bool:
+        failed_subtest = any(subtest.outcome == "failed" for _, subtest in self._heard(notes.Subtest))
+        return self._verdict is not None and self._verdict.status is Status.PASSED and not failed_subtest
 
     def hear(self, rank: int, note: object) -> None:
         self._notes.append((rank, note))
@@ -123,6 +129,8 @@ class Result:
         except ValueError:
             path = str(self._item.path)
         words = [_quoted(f"{path}::{rest}"), *map(shlex.quote, settings.of(config).repeat)]
+        if self.schedule is not None and (flag := f"--ranks-schedule={self.schedule}") not in words:
+            words.append(flag)
         if (seed := config.getoption("hypothesis_seed", None)) is not None:
             words.append(shlex.quote(f"--hypothesis-seed={seed}"))
         return render(verdict, f"pytest {' '.join(words)}")
@@ -191,7 +199,7 @@ class Result:
 
 def _as_outcome(rank: int, subtest: notes.Subtest) -> Outcome:
     summary = f"subtest {subtest.key[0].partition(' ')[2]}: {subtest.summary}"
-    error = subtest.error and exceptions.unpack(subtest.error)
+    error = exceptions.unpack(subtest.error) if subtest.error else None
     return Outcome(rank, Status.FAILED, Stage.CALL, summary, subtest.details, error, origin=repr(subtest.key))
 
 

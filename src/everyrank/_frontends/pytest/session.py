@@ -87,4 +87,5 @@ def _engine(item: pytest.Item, default: str | None) -> str | None:
 def _warm_copy(session: pytest.Session, lazy: tuple[str, ...]) -> list[Hazard]:
     chosen = settings.of(session.config)
     inside.adopt(session, copy_of=os.getppid())
-    return warming.warm(lambda: warming.preload(lazy, chosen.preload), chosen.allowed_readers)
+    sources = {str(item.path) for item in session.items}
+    return warming.warm(lambda: warming.preload(lazy, chosen.preload, sources), chosen.allowed_readers)

@@ -18,6 +18,7 @@ class Settings:
     defaults: dict[str, Any]
     """Checked choices, for tests that make none."""
     from_file: dict[str, Any]
+    explore: int
     trace: Path | None
     preload: tuple[str, ...]
     allowed_readers: tuple[str, ...]
@@ -35,9 +36,15 @@ def of(config: pytest.Config) -> Settings:
 
 
 def _read(config: pytest.Config) -> Settings:
-    keys = {name: _key(config, name, entry[0]) for name, entry in (*FLAGS.items(), *KEYS.items())}
+    kinds = {name: flag[0] for name, flag in FLAGS.items()} | {name: key[0] for name, key in KEYS.items()}
+    keys = {name: _key(config, name, kind) for name, kind in kinds.items()}
     keys = {name: value for name, value in keys.items() if value not in (None, "", [])}
     flags = {name: value for name in FLAGS if (value := config.getoption(f"ranks_{name}")) is not None}
+    for given in (keys, flags):
+        given.pop("fast_spawn", None)
+    explore = flags.pop("explore", keys.pop("explore", 0))
+    if explore < 0:
+        raise pytest.UsageError(f"--ranks-explore takes a number of schedules, such as 20, not {explore}.")
     trace = config.rootpath / keys.pop("trace") if "trace" in keys else None
     if "trace" in flags:
         trace = config.invocation_params.dir / flags.pop("trace")
@@ -55,7 +62,7 @@ def _read(config: pytest.Config) -> Settings:
         repeat.append(
             flag if value is True else f"{flag}={value:g}" if name == "timeout" else f"{flag}={value}"
         )
-    return Settings(defaults, from_file, trace, preload, allowed, tuple(repeat))
+    return Settings(defaults, from_file, explore, trace, preload, allowed, tuple(repeat))
 
 
 def _check_folder(folder: Path) -> None:
@@ -74,7 +81,7 @@ def _key(config: pytest.Config, name: str, kind: type) -> Any:
         if kind is list and name != "env":
             return [word for line in value for word in str(line).replace(",", " ").split()]
         return kind(value)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, pytest.UsageError) as error:
         raise pytest.UsageError(f"ranks_{name} in the configuration file: {error}") from None
 
 

@@ -1,0 +1,35 @@
+"""A training loop that would hang for half an hour, and what everyrank says about it."""
+
+import time
+
+import torch
+import torch.distributed as dist
+
+import everyrank
+
+
+def log_mean(loss):
+    dist.all_reduce(loss)
+    return loss / dist.get_world_size()
+
+
+def fit(world):
+    for step in range(3):
+        loss = torch.rand(())
+        if world.rank == 0 and step == 2:
+            log_mean(loss)
+        dist.barrier()
+
+
+if __name__ == "__main__":
+    # The first call waits for torch's import, so keep that out of the time.
+    everyrank.run(lambda world: None, 4)
+    began = time.perf_counter()
+    try:
+        everyrank.run(fit, 4)
+    except everyrank.WorldError as error:
+        print(
+            f"\nThis mistake is planted. After {time.perf_counter() - began:.2f} s everyrank says:\n\n{error}"
+        )
+    else:
+        raise SystemExit("The mistake went unnoticed.")

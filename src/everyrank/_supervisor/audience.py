@@ -1,0 +1,22 @@
+"""What a front end wants to hear while its job runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Audience:
+    echo: tuple[Callable[[str], object], Callable[[str], object]] | None = None
+    """Takers of the ranks' standard output and error, line by line."""
+    on_note: Callable[[int, Any], float | None] | None = None
+    """May return a number of seconds from now, to which the deadline moves."""
+    tell: Callable[[str], None] = print
+    uncaptured: Callable[[], AbstractContextManager[object]] = nullcontext
+    trace: Path | None = None
+    explain_interrupt: bool = False
+    """Whether the first Ctrl-C acts as the deadline, so that the verdict shows where the ranks are."""

@@ -1,0 +1,84 @@
+"""No process outlives its run."""
+
+import signal
+import subprocess
+
+import pytest
+from support.project import Project, wait_for
+
+TESTS = """
+    import ctypes, os, signal, subprocess, time
+    from pathlib import Path
+    import psutil, pytest
+    import everyrank
+
+    def start_daemon():
+        # Its parent exits at once, and it has a session of its own.
+        return int(subprocess.check_output("setsid sleep 600 >/dev/null 2>&1 & echo $!", shell=True))
+
+    @pytest.mark.ranks(2)
+    def test_forever(world):
+        subprocess.Popen(["sleep", "600"])
+        start_daemon()
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        Path(f"ready-{world.rank}").touch()
+        # Holds the GIL, so that no Python code in this rank can end it.
+        ctypes.PyDLL(None).system(b"sleep 600")
+
+    def test_a_daemon_lives_as_long_as_its_test():
+        def body(world):
+            pid = start_daemon()
+            time.sleep(0.1)
+            return pid, psutil.pid_exists(pid)
+        for pid, lived in everyrank.run(body, 2):
+            assert lived and not psutil.pid_exists(pid)
+
+    @pytest.mark.ranks(2)
+    def test_kills_its_host(world):
+        if world.rank == 0:
+            subprocess.Popen(["sleep", "600"])
+            os.kill(os.getppid(), signal.SIGKILL)
+        time.sleep(600)
+
+    @pytest.mark.ranks(2)
+    def test_has_a_new_host(world):
+        assert world.size == 2
+
+    @pytest.mark.ranks(2)
+    def test_runs_its_own_exit_handlers(world):
+        import tempfile
+        test_runs_its_own_exit_handlers.kept = tempfile.TemporaryDirectory(dir=".", prefix="scratch")
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "engine"),
+    [(signal.SIGINT, "fork"), (signal.SIGTERM, "fork"), (signal.SIGKILL, "fork"), (signal.SIGKILL, "spawn")],
+)
+def test_nothing_survives_the_end_of_pytest(tmp_path, ending, engine):
+    project = Project(tmp_path, test_it=TESTS)
+    command = project.command("-k", "forever", f"--ranks-engine={engine}")
+    with subprocess.Popen(
+        command,
+        cwd=tmp_path,
+        env=project.environment(),
+        stdout=subprocess.DEVNULL,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        try:
+            assert wait_for(lambda: len(list(tmp_path.glob("ready-*"))) == 2)
+            assert len(project.processes()) >= 8
+            process.send_signal(ending)
+            assert process.wait(60) == (pytest.ExitCode.INTERRUPTED if ending == signal.SIGINT else -ending)
+        finally:
+            process.kill()
+    assert not project.survivors()
+
+
+def test_children_hosts_and_files(tmp_path):
+    run = Project(tmp_path, test_it=TESTS).pytest("-k", "not forever")
+    run.expect("test_a_daemon_lives_as_long_as_its_test", "passed")
+    run.expect("test_kills_its_host[ranks2]", "failed", "lost with its host")
+    run.expect("test_has_a_new_host[ranks2]", "passed")
+    run.expect("test_runs_its_own_exit_handlers[ranks2]", "passed")
+    assert not list(tmp_path.glob("scratch*"))
