@@ -76,12 +76,14 @@ def test_a_crash_names_its_rank_and_leaves_nothing():
 
 def test_an_abort_by_mpi_is_quoted():
     def truncate(world):
-        dist.broadcast(torch.ones(8 - 4 * world.rank), 0)
+        # Both sizes are small, or Open MPI would choose an algorithm for each and hang.
+        dist.broadcast(torch.ones(1 if world.rank == 2 else 2), 0)
         dist.barrier()
 
-    with pytest.raises(everyrank.WorldError, match="MPI_ERR_TRUNCATE") as caught:
-        everyrank.run(truncate, 2, backend="mpi", check="off")
-    assert caught.value.outcomes[1].status == "crashed"
+    with pytest.raises(everyrank.WorldError, match=r"^Rank 2 of 3 exited") as caught:
+        everyrank.run(truncate, 3, backend="mpi", check="off")
+    assert [outcome.status for outcome in caught.value.outcomes] == ["stopped", "stopped", "crashed"]
+    assert "MPI_ERR_TRUNCATE" in caught.value.outcomes[2].stderr
 
 
 def test_the_checker_sees_mpi():

@@ -10,8 +10,6 @@ import pytest
 import torch
 import torch.distributed as dist
 
-import everyrank
-
 pytestmark = [
     pytest.mark.ranks(2, backend="ucc"),
     pytest.mark.skipif(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 __all__ = ["register"]
@@ -16,6 +17,8 @@ def register() -> None:
 
 
 def _create(*arguments: Any) -> Any:
+    # By default UCC divides before it sums, and then has no reduce-scatter with AVG, which FSDP uses.
+    os.environ.setdefault("UCC_TL_UCP_REDUCE_AVG_PRE_OP", "n")
     # UCX reads its settings and installs its hooks as it is loaded, so only a process with a group loads it.
     from everyrank_ucc import _native
 
