@@ -1,0 +1,87 @@
+"""What each collective does to the data. Elements pair by their logical order, so any layout is right."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "SUM": torch.add,
+    "AVG": torch.add,
+    "PRODUCT": torch.mul,
+    "MIN": torch.minimum,
+    "MAX": torch.maximum,
+    "BAND": torch.bitwise_and,
+    "BOR": torch.bitwise_or,
+    "BXOR": torch.bitwise_xor,
+}
+
+
+class Share(NamedTuple):
+    """What one rank gives to, and takes from, one collective. A coalesced call has several."""
+
+    inputs: Sequence[Tensor] = ()
+    outputs: Sequence[Tensor] = ()
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """A real backend's arithmetic is not seen by autograd, nor by the modes of the rank that happens to run."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch._C._InferenceMode(True):
+        yield
+
+
+def compute(op: str, reduce: str, root: int, shares: Sequence[Share]) -> Callable[[int], Tensor]:
+    """Reads all members' inputs, and returns what gives the flat result for each place in the group."""
+    size = len(shares)
+    if op in ("broadcast", "scatter", "send"):
+        whole = _flat(shares[root].inputs)
+    elif op in ("all_gather", "gather"):
+        whole = _flat([tensor for share in shares for tensor in share.inputs])
+    elif op == "all_to_all":
+        rows = [_flat(share.inputs) for share in shares]
+        starts = [list(accumulate((part.numel() for part in share.inputs), initial=0)) for share in shares]
+        return lambda place: torch.cat(
+            [row[start[place] : start[place + 1]] for row, start in zip(rows, starts, strict=True)]
+        )
+    else:
+        whole = _reduced(reduce, shares)
+    if op in ("scatter", "reduce_scatter"):
+        return whole.view(size, whole.numel() // size).__getitem__
+    return lambda _: whole
+
+
+def fill(outputs: Sequence[Tensor], flat: Tensor) -> None:
+    if flat.is_sparse:
+        outputs[0].copy_(flat)
+        return
+    start = 0
+    for output in outputs:
+        end = start + output.numel()
+        # Through `data`, since a backend's writes do not count as changes of the tensor.
+        if end <= len(flat):
+            output.data.copy_(flat[start:end].view(output.shape))
+        else:
+            # A short message fills the start of the buffer.
+            output.data.copy_(torch.cat([flat, output.reshape(-1)[len(flat) :]]).view(output.shape))
+        start = end
+
+
+def _flat(tensors: Sequence[Tensor]) -> Tensor:
+    """Always a copy."""
+    return torch.cat([tensor.reshape(-1) for tensor in tensors])
+
+
+def _reduced(reduce: str, shares: Sequence[Share]) -> Tensor:
+    if shares[0].inputs[0].is_sparse:
+        first, *others = (share.inputs[0] for share in shares)
+        return sum(others, first.clone()).coalesce()
+    combine, total = COMBINE[reduce], _flat(shares[0].inputs)
+    for share in shares[1:]:
+        total = combine(total, share.inputs[0].reshape(-1) if len(share.inputs) == 1 else _flat(share.inputs))
+    return total / len(shares) if reduce == "AVG" else total
