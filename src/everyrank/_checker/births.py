@@ -28,7 +28,7 @@ class Birth:
 
     @property
     def broken(self) -> bool:
-        """Whether some group cannot come about, as opposed to a rank naming a group that it has no part in."""
+        """Whether some group cannot come about. A list that only outsiders pass does no harm."""
         built = [
             members for members, callers in self.lists.items() if len(members) > 1 and callers & {*members}
         ]

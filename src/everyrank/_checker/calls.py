@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 UNCHECKED = -1
-"""The epoch of a group whose members may not be our ranks: a fake one, or one made with a store of its own."""
+"""The epoch of a group whose members may not be our ranks: a fake one, or one with a store of its own."""
 GATE = -2
 """The epoch of the harness's own meeting points."""
 

@@ -110,7 +110,7 @@ class Checker:
             self._tell(wording.flag(code, ops), ops)
 
     def _unanswered(self) -> Stall:
-        """Collectives that a finished rank never made, and whose waits returned all the same, as NCCL's do."""
+        """Collectives that a finished rank never made, and whose waits returned anyway, as NCCL's do."""
         matcher = self.matcher
         finished = {
             rank for rank, state in enumerate(matcher.ranks) if state.finished and not state.lingering

@@ -34,7 +34,8 @@ def verb(numbers: Sequence[int] | frozenset[int] | set[int], one: str, several: 
 
 
 def group(of: Group) -> str:
-    return "the default group" if of.default else f"the group of {ranks(of.members)}"
+    """Several groups may have the same members, so it takes torch's name for it too."""
+    return "the default group" if of.default else f"group {of.name[:6]} ({ranks(of.members)})"
 
 
 def numbers(values: Sequence[int]) -> str:
@@ -56,7 +57,7 @@ def call(of: Call, *, inner: bool = False) -> str:
             arguments.append(f"{len(of.shapes) - 2} more")
     if of.strides:
         arguments.append(f"strides={numbers(of.strides)}")
-    if of.reduce:
+    if of.reduce and (inner or of.reduce != "SUM"):
         arguments.append(f"op={of.reduce}")
     if of.op in _PEER:
         arguments.append(f"{_PEER[of.op]}={'any' if of.peer is None else of.peer}")

@@ -16,8 +16,7 @@ from everyrank._model.findings import Finding
 
 _SAME_ORDER = "Every rank of a group must make the same calls in the same order."
 _ALL_CALL = (
-    "Every rank, member or not, must make the same new_group calls in the same order, "
-    "or pass use_local_synchronization=True."
+    "Every rank, member or not, must make the same new_group calls, or pass use_local_synchronization=True."
 )
 _RULES = {
     "operation": _SAME_ORDER,
@@ -33,8 +32,7 @@ _RULES = {
 _FLAGS = {
     "never-awaited": (
         "{who} started {name} and never waited for it.",
-        "Until wait() returns, the result is not there and errors go unseen, and gloo cancels a send or a "
-        "receive whose handle is dropped. Keep the handle and call wait().",
+        "Keep the handle and call wait(): until then the data may not have moved, and errors go unseen.",
     ),
     "written-in-flight": (
         "{who} changed a tensor while {name} was still using it.",
@@ -42,8 +40,7 @@ _FLAGS = {
     ),
     "strided-tensor": (
         "{who} gave {name} a tensor whose layout gloo mishandles.",
-        "gloo ignores these strides and uses the wrong elements, without an error. "
-        "Pass tensor.contiguous() and copy the result back.",
+        "gloo ignores these strides and uses the wrong elements. Pass .contiguous(), and copy it back.",
     ),
 }
 
@@ -65,7 +62,8 @@ def clash(found: Clash, matcher: Matcher) -> Finding:
     elif aspect == "split sizes":
         sender, receiver, sent, expected = _wrong_split(meeting)
         culprits = (sender, receiver)
-        summary = f"In {_name(ops)}, rank {sender} sends {sent} elements to rank {receiver}, which expects {expected}."
+        summary = f"In {_name(ops)}, rank {sender} sends {sent} elements to rank {receiver}, "
+        summary += f"which expects {expected}."
     else:
         summary = f"The ranks disagree on the {' and the '.join(found.aspects)} in {_name(ops)}."
     details = [
@@ -226,10 +224,10 @@ def _message_rules(stuck: Stall, matcher: Matcher) -> list[str]:
                 f"tag {each.call.tag}" if op.call.tag != near.call.tag else phrases.group(each.call.group)
                 for each in (op, near)
             )
-            return [
-                f"Rank {op.rank}'s {op.call.op} uses {mine}, but rank {near.rank}'s {partner} uses {theirs} "
-                f"({phrases.place(near.call.site)}). Both ends must agree."
+            lines = [
+                f"Rank {op.rank}'s {op.call.op} uses {mine}, but rank {near.rank}'s {partner} uses {theirs}."
             ]
+            return lines if near in ops else lines + table([phrases.row(near)])
     if len(ops) > 1 and all(rank in stuck for need in stuck.values() for rank in need.ranks):
         return ["Each waits before it does its own part. Let one rank go first, or use isend and irecv."]
     return ["Every send needs one receive, with the same group and tag."]

@@ -18,7 +18,8 @@ _STYLE = """
 :root { color-scheme: light dark; --ink: #1d2430; --soft: #5b6675; --paper: #fff; --card: #f3f5f8;
   --line: #8aa0bd; --bad: #b3261e; --bad-card: #fdecea; --odd: #8a5a00; --odd-card: #fff6e0 }
 @media (prefers-color-scheme: dark) { :root { --ink: #e4e8ee; --soft: #9aa6b6; --paper: #14181f;
-  --card: #212833; --line: #5f7796; --bad: #ff8a80; --bad-card: #3d1d1b; --odd: #f0c36a; --odd-card: #382d14 } }
+  --card: #212833; --line: #5f7796; --bad: #ff8a80; --bad-card: #3d1d1b;
+  --odd: #f0c36a; --odd-card: #382d14 } }
 body { margin: 24px; font: 14px/1.4 system-ui, sans-serif; color: var(--ink); background: var(--paper) }
 h1 { font-size: 18px; overflow-wrap: anywhere }
 pre, code { font: 13px/1.45 ui-monospace, monospace }
@@ -34,7 +35,8 @@ td { padding: 4px 14px; min-width: 16em; max-width: 36em; --left: transparent; -
 td.left { --left: var(--line) } td.right { --right: var(--line) }
 td div { padding: 5px 9px; border: 1px solid var(--line); border-radius: 5px; background: var(--card) }
 tr.parted { --line: var(--odd); --card: var(--odd-card) } tr.parted b { color: var(--odd) }
-tr.blamed { --line: var(--bad); --card: var(--bad-card); scroll-margin-top: 50vh } tr.blamed b { color: var(--bad) }
+tr.blamed { --line: var(--bad); --card: var(--bad-card); scroll-margin-top: 50vh }
+tr.blamed b { color: var(--bad) }
 tfoot td { text-align: center; color: var(--soft); padding-top: 10px }
 """
 

@@ -1,4 +1,4 @@
-"""Joins the ranks' streams to the checker, and adds what it lacks: a clock, and a look at the ranks' threads."""
+"""Joins the ranks' streams to the checker, and adds what it lacks: a clock, and a look at the threads."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _TRACED_CALLS = 50_000
 class Watch:
     """Checks one job."""
 
-    def __init__(self, spec: WorldSpec, *, trace: bool, stacks: Callable[[], dict[int, str]]):
+    def __init__(self, spec: WorldSpec, *, trace: bool, stacks: Callable[[list[int]], dict[int, str]]):
         self._spec = spec
         self._stacks = stacks
         self._checker = Checker(spec.size, ignore=spec.ignore, history=_TRACED_CALLS if trace else 3)
@@ -101,7 +101,7 @@ class Watch:
         if not suspects:
             self._sighted.clear()
             return
-        dumps = self._stacks()
+        dumps = self._stacks(list(suspects))
         waiting = {
             rank
             for rank in suspects

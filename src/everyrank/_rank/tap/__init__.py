@@ -1,4 +1,4 @@
-"""Records a rank's collectives, sends, waits and groups for the checker, and adds no communication of its own.
+"""Records a rank's collectives, sends, waits and groups for the checker. It adds no communication.
 
 Importing this package does not import torch.
 """
@@ -101,20 +101,26 @@ def gate() -> Iterator[None]:
 
 
 @contextmanager
-def listen(listener: Callable[[Call], None]) -> Iterator[bool]:
-    """Have `listener` told of each collective, send and receive of this process. Yields whether it will be.
+def listen(
+    listener: Callable[[Call], None], *, after: Callable[[Call], None] | None = None
+) -> Iterator[bool]:
+    """Have `listener` told of this process's collectives, sends and receives. Yields whether it will be.
 
-    It runs on the calling thread, before the call is made. `Call.nbytes` is the size of this rank's own piece.
+    It runs on the calling thread, before the call is made. `Call.nbytes` is this rank's own piece.
+    `after` runs on the waiting thread when a wait in Python or in ``wait_tensor`` has ended well.
     """
     recorder = _active()
     if recorder is None:
         yield False
         return
     recorder.listeners = [*recorder.listeners, listener]
+    if after is not None:
+        recorder.afterwards = [*recorder.afterwards, after]
     try:
         yield True
     finally:
         recorder.listeners = [other for other in recorder.listeners if other is not listener]
+        recorder.afterwards = [other for other in recorder.afterwards if other is not after]
 
 
 def _active() -> Recorder | None:

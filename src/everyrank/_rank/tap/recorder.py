@@ -97,6 +97,7 @@ class Recorder:
         self.queue: list[wire.Event] = []
         """Events that go out with the next one that cannot wait."""
         self.listeners: list[Callable[[Call], None]] = []
+        self.afterwards: list[Callable[[Call], None]] = []
         self.known: dict[Hashable, Known] = {}
         self.group_marks: WeakKeyDictionary[Any, object] = WeakKeyDictionary()
         """Stands for a group in `known` without keeping it, and so its connections, alive."""
@@ -104,6 +105,8 @@ class Recorder:
         """By work or future."""
         self.by_storage: dict[int, Flight] = {}
         self.backwards: WeakValueDictionary[int, Any] = WeakValueDictionary()
+        self.reducing: dict[int, tuple[Callable[[], object], int, list[Flight]]] = {}
+        """DDP's waits, each with a weak reference that dies if the wait raises."""
         self.thread = _PerThread()
         self.numbers = count(1)
         self._keys = count()
@@ -115,6 +118,8 @@ class Recorder:
 
     def send(self, *events: wire.Event) -> None:
         with self._lock:
+            if self.reducing:
+                self._notice_broken_reducers()
             queue = self.queue
             queue += events
             batch = queue[:]
@@ -124,6 +129,11 @@ class Recorder:
                     self._stream.sendall(wire.encode(batch))
                 except OSError:  # The supervisor has gone, and the rank is about to be ended.
                     self._stream = None
+
+    def _notice_broken_reducers(self) -> None:
+        for number, (alive, thread, flights) in list(self.reducing.items()):
+            if alive() is None and self.reducing.pop(number, None):
+                self.broke(thread, flights)
 
     def define(self, call: Call, origin: Origin, *, blocks: bool = False, guarded: bool = False) -> Known:
         key = next(self._keys)

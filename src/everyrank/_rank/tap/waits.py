@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 import time
+import weakref
 from datetime import timedelta
 from typing import Any
 
@@ -74,6 +75,9 @@ def wait_for(flight: Flight, timeout: float | None, function: Function, /, *args
     flight.end(_sender(flight, args[0]) if call.op == "recv" and call.peer is None else None)
     if time.monotonic() - began > _BRIEF or call.group.backend != "gloo" or thread != recorder.main_thread:
         recorder.send()
+    for listener in recorder.afterwards:
+        recorder.send()
+        listener(call)
     return result
 
 
@@ -215,14 +219,14 @@ def _wait_tensor_kernel(op: Any) -> Function:
 
 
 def until_backward_ends(flight: Flight, *, own: bool) -> None:
-    """Expect DDP's reducer to wait for a call: its `own`, or one whose future a communication hook returns."""
+    """Expect DDP's reducer to wait for a call: its `own`, or one whose future a hook may return to it."""
     number = torch_private.backward_pass()
     if number is None:
         return
     recorder = flight.recorder
     backward = recorder.backwards.get(number)
     if backward is None:
-        backward = recorder.backwards[number] = _Backward(recorder)
+        backward = recorder.backwards[number] = _Backward(recorder, number)
         torch_private.after_backward(backward.before_reducer)
     (backward.own if own else backward.hooked).append(flight)
 
@@ -230,26 +234,26 @@ def until_backward_ends(flight: Flight, *, own: bool) -> None:
 class _Backward:
     """Brackets the reducer's wait with two callbacks of autograd's, which alone keep this object alive."""
 
-    def __init__(self, recorder: Recorder):
+    def __init__(self, recorder: Recorder, number: int):
         self.recorder = recorder
+        self.number = number
         self.own: list[Flight] = []
         self.hooked: list[Flight] = []
-        self.thread: int | None = None
 
     def before_reducer(self) -> None:
-        # On a thread of autograd's own there is no Python caller, and the one that shows as waiting is the main.
-        self.thread = threading.get_ident() if sys._getframe().f_back else self.recorder.main_thread
-        self.recorder.waits(self.thread, self.own + self.hooked, torch_private.BACKWARD_FRAME)
+        recorder, flights = self.recorder, self.own + self.hooked
+        recorder.backwards.pop(self.number, None)
+        # A thread of autograd's own has no Python caller, and the one that is seen to wait is the main one.
+        thread = threading.get_ident() if sys._getframe().f_back else recorder.main_thread
+        recorder.waits(thread, flights, torch_private.BACKWARD_FRAME)
+        recorder.reducing[self.number] = (weakref.ref(self), thread, flights)
         torch_private.after_backward(self.after_reducer)
 
     def after_reducer(self) -> None:
-        thread, self.thread = self.thread, None
+        recorder = self.recorder
+        _, thread, _ = recorder.reducing.pop(self.number, (None, recorder.main_thread, None))
         for flight in self.own:
             flight.end()
-        self.recorder.queue.append(("resumed", thread))
-        if thread != self.recorder.main_thread or any(f.known.call.group.backend != "gloo" for f in self.own):
-            self.recorder.send()
-
-    def __del__(self) -> None:
-        if self.thread is not None:  # The reducer raised, so the second callback was dropped.
-            self.recorder.broke(self.thread, [flight for flight in self.own + self.hooked if not flight.over])
+        recorder.queue.append(("resumed", thread))
+        if thread != recorder.main_thread or any(f.known.call.group.backend != "gloo" for f in self.own):
+            recorder.send()
