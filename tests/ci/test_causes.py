@@ -80,10 +80,11 @@ def test_the_exception_inside_a_launchers_wrapper_is_the_cause():
 
 def test_deadlocks_are_told_apart_by_where_they_are():
     def key(size, place):
-        summary = f"Deadlock on {size} ranks: rank 0 waits for ranks 1-{size - 1}.  [collective-mismatch]"
+        others = "rank 1 calls" if size == 2 else f"ranks 1-{size - 1} call"
+        summary = f"Deadlock on {size} ranks: {others} barrier.  [collective-mismatch]"
         return cause_of(summary, f"{summary}\n  rank 0  barrier()  {place}").key
 
-    assert key(4, "train.py:88 in fit") == key(8, "train.py:88 in fit") != key(4, "io.py:3 in save")
+    assert key(4, "train.py:88 in fit") == key(2, "train.py:88 in fit") != key(4, "io.py:3 in save")
 
 
 def test_one_ranks_lack_of_memory_does_not_hide_anothers_bug():

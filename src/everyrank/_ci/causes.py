@@ -48,7 +48,6 @@ _VARYING = [
         (r"\b\d{1,3}(?:\.\d{1,3}){3}\b", "<host>"),
         (r"\b(port|pid|process)\b[ =:]{1,2}\d+", r"\1 <number>"),
         (r"\branks? \d+(?:(?:-|, )\d+)*", "rank <number>"),
-        (r"\bon \d+ ranks\b", "on <number> ranks"),
         (r"\bgw\d+\b", "<worker>"),
         (r"\b\d+(?:\.\d+)? ?(ms|s|seconds|bytes|[KMG]iB)\b", r"<number> \1"),
     )
@@ -91,7 +90,8 @@ def cause_of(message: str, text: str) -> Cause:
     key = key[:_HEADLINE]
     # All timeouts begin alike, and so do all deadlocks.
     if _WITHOUT_EXCEPTION.search(headline) and (place := _PLACE.search(searched)):
-        key += f" ({place[1]}, in {place[2]})"
+        # A finding's sentence changes with the number of ranks, and its code does not.
+        key = f"{key.rpartition('  ')[2].replace('were ', 'was ')} ({place[1]}, in {place[2]})"
     return Cause(headline[:_HEADLINE], key, troubles[0] if all(troubles) else "", text)
 
 
