@@ -60,8 +60,17 @@ def test_a_stated_graph_break(world):
     everyrank.assert_compiles(step, torch.randn(4, 4, device=world.device), graph_breaks=1)
 
 
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 4, bias=False)
+
+    def forward(self, x):
+        return self.linear(x) * 2
+
+
 def layers(world):
-    return nn.Sequential(nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False)).to(world.device)
+    return nn.Sequential(Block(), Block()).to(world.device)
 
 
 def test_ddp(world):

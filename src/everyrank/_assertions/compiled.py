@@ -84,7 +84,7 @@ def assert_compiles(
         finally:
             compiling.forget()
     _check_awaited(eager, compiled, graphs)
-    _check_values(eager, compiled, tolerance)
+    _check_values(eager, compiled, tolerance, trial.changed_parameter())
     return Compiled(compiled.output, tuple(graphs), tuple(code))
 
 
@@ -115,7 +115,8 @@ def _check_graphs(wanted: int | None) -> None:
     reasons = "".join(f"\n  {reason}" for reason in compiling.break_reasons())
     if not count:
         raise AssertionError(
-            f"Nothing was compiled: the function has no tensor operation, or the compiler is off.{reasons}"
+            "Nothing was compiled. The function has no tensor operation, the compiler is off, or after a "
+            f"graph break only torch's own modules were left, which it skips.{reasons}"
         )
     if wanted is not None and count != wanted + 1:
         raise AssertionError(f"Graph breaks: {count - 1}, not the {wanted} that were stated.{reasons}")
@@ -147,12 +148,17 @@ def _without_wait(graph: torch.fx.GraphModule) -> Iterator[str]:
             )
 
 
-def _check_values(eager: Effects, compiled: Effects, tolerance: Tolerance) -> None:
+def _check_values(eager: Effects, compiled: Effects, tolerance: Tolerance, changed: str | None) -> None:
     __tracebackhide__ = True
     if all(leaf.value is None for leaf in eager.leaves.values()):
         raise UsageError("The function takes and returns no values, so there is nothing to compare.")
     if parted := first_difference(compiled.leaves, eager.leaves, tolerance):
         path, phrase = parted
+        if changed:
+            raise UsageError(
+                f"The function changes {changed}, so its second call cannot be compared with its first. "
+                "Leave the optimizer's step out, and pass gradients=True."
+            )
         found, wanted = compiled.leaves.get(path), eager.leaves.get(path)
         factor = ratio(found, wanted) if found and wanted else None
         hint = f"\nThat is {factor:.4g} times the eager value." if factor and abs(factor - 1) > 5e-3 else ""

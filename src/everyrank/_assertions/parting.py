@@ -18,7 +18,7 @@ from everyrank._model.errors import UsageError
 _TELLING = {
     1.0: ("{}", "Is there a sum where a mean belongs?"),
     -1.0: ("one over {}", "Is a mean taken twice, or a gather made without autograd?"),
-    0.5: ("the square root of {}", "Is a norm summed over copies of the same values?"),
+    0.5: ("the square root of {}", "Is each shard clipped by its own norm?"),
     -0.5: ("one over the square root of {}", "Is a norm taken over one shard?"),
     2.0: ("the square of {}", "Is a value summed over the ranks twice?"),
     -2.0: ("one over the square of {}", "Is a mean taken too often?"),
@@ -91,7 +91,8 @@ def _hint(found: Leaf | None, wanted: Leaf | None, size: int, base: int) -> str:
         growth = "the world size" if base == 1 else "the ratio of the world sizes"
         for power, (name, question) in _TELLING.items():
             if math.isclose(factor, (size / base) ** power, rel_tol=5e-3):
-                return f"That is {round((size / base) ** power, 4)} times {value}: {name.format(growth)}. {question}"
+                exact = round((size / base) ** power, 4)
+                return f"That is {exact} times {value}: {name.format(growth)}.\n{question}"
         if tensors and wanted.value.count_nonzero() > 1 and not math.isclose(factor, 1, rel_tol=5e-3):
             return f"That is {factor:.4g} times {value} throughout."
     if tensors and found.kind == wanted.kind and wanted.value.numel() > 1 and not wanted.value.is_complex():

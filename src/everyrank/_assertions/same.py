@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from hashlib import blake2b
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from everyrank._assertions.distance import Tolerance, difference, show
@@ -40,8 +41,9 @@ def assert_same(
 ) -> None:
     """Fails on every rank of `group` unless they all hold the same value. All of them must call it.
 
-    Takes tensors, DTensors, modules, optimizers, containers and plain objects. Values must be equal, unless
-    `rtol` and `atol` are given. NaN in the same place is the same; dict order, strides and devices are ignored.
+    Takes tensors, DTensors, modules, optimizers, containers and plain objects. Values must be equal,
+    unless `rtol` and `atol` are given. NaN in the same place is the same, and dict order, strides and
+    devices are ignored.
     """
     __tracebackhide__ = True
     require_rank("assert_same")
@@ -60,8 +62,8 @@ def _members(group: object) -> list[int]:
         raise UsageError("This rank is not in the group given to assert_same(). Call it on the members only.")
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise UsageError(
-            f"The second argument of assert_same() is a process group, not a {type(group).__name__}. It compares "
-            "one value between ranks: put several in a list, and take a mesh's group with get_group()."
+            f"The second argument of assert_same() is a process group, not a {type(group).__name__}. "
+            "It compares one value between ranks: put several in a list. For a mesh, pass its get_group()."
         )
     return list(dist.get_process_group_ranks(group or dist.group.WORLD))
 
@@ -121,13 +123,22 @@ class _Comparison:
         if not rows:
             return []
         odd = [rank for camp, _ in rows for rank in camp]
-        table = [(name_ranks(agreeing), show(wanted)), *((name_ranks(c), p) for c, p in rows[:_MOST_CAMPS])]
+        table = [
+            (name_ranks(agreeing), _reference(wanted)),
+            *((name_ranks(c), p) for c, p in rows[:_MOST_CAMPS]),
+        ]
         width = max(len(who) for who, _ in table)
         return [
             f"{path} is not the same on {name_ranks(odd)} as on {name_ranks(agreeing)}.",
             *(f"  {who:{width}}  {what}" for who, what in table),
             *[f"  ... and {len(rows) - _MOST_CAMPS} more values"] * (len(rows) > _MOST_CAMPS),
         ]
+
+
+def _reference(leaf: Leaf | None) -> str:
+    if leaf is not None and isinstance(leaf.value, torch.Tensor) and leaf.value.numel() == 1:
+        return f"{leaf.value.item():.6g}, a {leaf.kind}"
+    return show(leaf)
 
 
 def _disagreements(marks: dict[int, dict[str, _Mark]]) -> Iterator[tuple[str, list[list[int]]]]:

@@ -81,13 +81,14 @@ class Operators(TorchDispatchMode):
                         args, kwargs = tree_map_only(_Form, device, given)
                         promised = _forms(op(*args, **kwargs))
                 except Exception:
-                    # No kernel, or a shape that depends on the data. If the compiler needs one it will say so.
+                    # No kernel, or a shape that depends on the data. The compiler says if it needs one.
                     continue
                 if len(promised) != len(real) or not all(map(_Form.fits, promised, real)):
                     inputs = [item for item in tree_leaves(given) if isinstance(item, _Form)]
                     yield (
-                        f"{op.name()} gives {_listed(promised)} on {name} tensors and {_listed(real)} on real ones.\n"
-                        f"Its inputs were {_listed(inputs)}. The compiler trusts the {name} kernel: correct that."
+                        f"{op.name()} gives {_listed(promised)} on {name} tensors "
+                        f"and {_listed(real)} on real ones.\n"
+                        f"Its inputs were {_listed(inputs)}. Correct the {name} kernel: compilers trust it."
                     )
 
 

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from everyrank._assertions.inside import own_calls
 from everyrank._assertions.leaves import Leaf, awaited, flatten, is_dtensor, module_tensors
 from everyrank._model.errors import UsageError
-from everyrank._rank import compiling
+from everyrank._rank import compiling, torch_private
 from everyrank._rank.world import World
 
 
@@ -35,6 +35,8 @@ class Trial:
         self._known: dict[int, tuple[str, torch.Tensor]] = {}
         self._buffers: list[tuple[torch.nn.Module, str, torch.Tensor, torch.Tensor]] = []
         self._modules: dict[torch.nn.Module, str] = {}
+        self._met: set[torch.nn.Module] = set()
+        self._writes: list[tuple[str, torch.Tensor, int]] = []
         self._old_gradients: list[tuple[torch.Tensor, torch.Tensor | None]] = []
 
     @contextmanager
@@ -47,7 +49,7 @@ class Trial:
             yield
 
     def _meet(self, module: torch.nn.Module, *_: object) -> None:
-        if any(module in known.modules() for known in self._modules):
+        if module in self._met:
             return
         name = type(module).__name__
         if name in self._modules.values():
@@ -55,7 +57,10 @@ class Trial:
         self._modules[module] = name
         for path, tensor in module_tensors(module, name):
             self._track(path, tensor)
-        for inner in module.modules():
+            if isinstance(tensor, torch.nn.Parameter):
+                self._writes.append((path, tensor, torch_private.write_count(tensor)))
+        for inner in set(module.modules()) - self._met:
+            self._met.add(inner)
             for key, buffer in inner.named_buffers(recurse=False):
                 self._buffers.append((inner, key, buffer, buffer.detach().clone()))
 
@@ -94,6 +99,12 @@ class Trial:
             with torch.no_grad():
                 for module, key, buffer, value in self._buffers:
                     setattr(module, key, buffer.copy_(value))
+
+    def changed_parameter(self) -> str | None:
+        """One that a call has written to. Putting it back would not help: an optimizer has state too."""
+        return next(
+            (path for path, tensor, n in self._writes if torch_private.write_count(tensor) != n), None
+        )
 
     def close(self) -> None:
         for tensor, gradient in self._old_gradients:

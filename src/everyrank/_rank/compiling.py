@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import os
 import re
 import shlex
@@ -29,10 +30,22 @@ _FIRST_COMPILE_IMPORTS = (
 
 def install() -> None:
     """Makes inductor's builds atomic, now or when it is imported."""
+    _keep_trace_off()
     if _BUILDER in sys.modules:
         _build_atomically(sys.modules[_BUILDER])
     elif _BuilderFinder not in sys.meta_path:
         sys.meta_path.insert(0, _BuilderFinder)
+
+
+def _keep_trace_off() -> None:
+    """pytest adds its handlers to every logger, which this one takes as a request to trace each compile."""
+    trace: Any = logging.getLogger("torch.__trace")
+
+    def add_handler(handler: logging.Handler) -> None:
+        if not type(handler).__module__.startswith("_pytest."):
+            logging.Logger.addHandler(trace, handler)
+
+    trace.addHandler = add_handler
 
 
 class _BuilderFinder:
@@ -99,9 +112,8 @@ def warm() -> None:
 
 def forget() -> None:
     """Drops all compiled code, guards and counts of this process."""
-    frames = sys.modules.get("torch._dynamo.convert_frame")
-    if frames is not None and frames.input_codes.seen:
-        dynamo = sys.modules["torch._dynamo"]
+    dynamo = sys.modules.get("torch._dynamo")
+    if dynamo is not None and (dynamo.convert_frame.input_codes.seen or dynamo.utils.counters):
         dynamo.reset()
         dynamo.utils.counters.clear()
         if (metrics := sys.modules.get("torch._inductor.metrics")) is not None:
@@ -127,7 +139,9 @@ def restore(wanted: Mapping[tuple[str, str], object]) -> None:
     forget()
     found = settings()
     for module, name in found.keys() - wanted.keys():
+        # Deleting an option drops its value and the caches made from it, but also hides it.
         delattr(sys.modules[module], name)
+        sys.modules[module]._config[name].hide = False
     for (module, name), value in wanted.items():
         if found.get((module, name), found) is not value:
             setattr(sys.modules[module], name, value)
@@ -164,7 +178,7 @@ def unawaited() -> int:
 
 @contextmanager
 def inductor_observed(take_code: Callable[[str], None]) -> Iterator[None]:
-    """Inductor hands over its code, also from the cache, and draws the random numbers that eager code does."""
+    """Inductor hands over its code, also from the cache, and draws the same random numbers as eager code."""
     lowering = import_module("torch._inductor.graph").GraphLowering
     before = vars(lowering)["save_output_code"]
     lowering.save_output_code = staticmethod(take_code)

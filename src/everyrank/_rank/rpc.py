@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import warnings
 from concurrent.futures import Future, wait
 
 from torch.distributed import rpc
@@ -24,7 +25,10 @@ def start(world: World, link: Link) -> tuple[str, ...]:
         )
     names = tuple(f"worker{rank}" for rank in range(world.size))
     link.serving = True
-    rpc.init_rpc(names[world.rank], rank=world.rank, world_size=world.size)
+    with warnings.catch_warnings():
+        # torch warns of its own call, which would fail a project that turns warnings into errors.
+        warnings.filterwarnings("ignore", "You are using a Backend")
+        rpc.init_rpc(names[world.rank], rank=world.rank, world_size=world.size)
     return names
 
 
@@ -32,7 +36,7 @@ def stop(link: Link) -> None:
     """After a failure the agent is left to end with its process: even a local shutdown waits for handlers."""
     if not _running() or not _peers_sound(link):
         return
-    # A shutdown waits without end for a peer that has died, so this thread keeps in touch with the supervisor.
+    # A shutdown waits without end for a peer that has died, so this thread keeps asking the supervisor.
     stopped: Future[None] = Future()
     threading.Thread(target=_shut_down, args=(stopped,), name="everyrank-rpc-shutdown", daemon=True).start()
     while not wait([stopped], _POLL).done:
