@@ -126,7 +126,7 @@ def scaling(_):
         call = Call(
             "all_reduce", group, Site((Line("train.py", 1, "step"),)), "float32", ((4,),), (4,), "SUM"
         )
-        # As the tap sends them: two writes for each call, and here 50 calls between two passes of the supervisor.
+        # As the tap sends them: two writes for each call. The supervisor reads 50 calls at a time.
         writes = [
             wire.encode([("resumed", 1), ("completed", n - 1, None, 0.0), ("issued", n, 0, 0.0)])
             + wire.encode([("accepted", n), ("waits", 1, [n], None, "_blocked")])

@@ -188,3 +188,8 @@ def functional_collective(name: str, *args: Any) -> Any:
 def coalescing(group: Any, async_op: bool) -> Any:
     """A context whose collectives are made as one when it ends. Its value has a ``wait``."""
     return _c10d()._coalescing_manager(group, async_ops=async_op)
+
+
+def default_store() -> Any:
+    """The store on which the default group's members met."""
+    return _c10d()._get_default_store()
