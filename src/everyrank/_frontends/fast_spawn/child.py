@@ -1,0 +1,162 @@
+"""A copy of a host does what `multiprocessing.spawn.spawn_main` does in a new interpreter."""
+
+from __future__ import annotations
+
+import atexit
+import faulthandler
+import io
+import os
+import pickle
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from multiprocessing import current_process, resource_tracker, spawn
+from typing import Any, NoReturn
+
+from everyrank._frontends.fast_spawn import harnesses, lessons, protocol
+from everyrank._frontends.fast_spawn.warm_ups import effects
+from everyrank._rank import leaving, state, system, tap, wire
+
+_LINGER = 0.5
+"""About what an interpreter with torch takes to exit. Peers that are still connecting have relied on that time."""
+
+
+def main(channel: socket.socket, calls: socket.socket, stacks: int) -> NoReturn:
+    try:
+        order, descriptors = protocol.receive_order(channel)
+    except (EOFError, OSError):
+        os._exit(0)
+    preloaded = set(sys.modules)
+    reporter = _Reporter(channel, calls)
+    code = 1
+    try:
+        _inherit(order, descriptors, stacks)
+        reporter.send(protocol.Ready())
+        if order.check:
+            reporter.watch_default_group()
+        code = _load(order, reporter)._bootstrap(descriptors[protocol.PARENT])
+    except SystemExit as leave:
+        code = leaving.exit_code(leave)
+    except BaseException:
+        traceback.print_exc()
+    try:
+        atexit._run_exitfuncs()
+        reporter.end(code)
+        leaving.finalise(preloaded)
+        reporter.leave_group(code)
+    finally:
+        system.flush_output()
+        os._exit(code & 0xFF)
+
+
+def _inherit(order: protocol.Order, descriptors: list[int], stacks: int) -> None:
+    import torch
+
+    for standard in range(3):
+        os.dup2(descriptors[standard], standard)
+        os.close(descriptors[standard])
+    stdout: Any = sys.stdout
+    stdout.reconfigure(line_buffering=os.isatty(1))
+    protocol.inherited[:] = descriptors
+    tracker: Any = resource_tracker._resource_tracker
+    tracker._fd = descriptors[protocol.TRACKER]
+    state.change_environment(dict(os.environ), {**order.environment, **effects.inherited})
+
+    # `random` seeds itself again after a fork.
+    if not effects.seeded_torch:
+        torch.default_generator.seed()
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()
+
+    host, real = os.getppid(), os.getppid
+    os.getppid = lambda: order.parent if real() == host else real()
+    faulthandler.enable(stacks)
+    assert system.STACKS_SIGNAL is not None
+    faulthandler.register(system.STACKS_SIGNAL, stacks)
+
+
+def _load(order: protocol.Order, reporter: _Reporter) -> Any:
+    """Imports the target's modules, and returns the Process."""
+    learnt: list[lessons.Lesson] = []
+    pickles = io.BytesIO(order.pickles)
+    this: Any = current_process()
+    this._inheriting = True
+    try:
+        with lessons.learning(learnt) if order.learn else nullcontext():
+            preparation = pickle.load(pickles)
+            preparation["sys_path"] += [f for f in effects.folders if f not in preparation["sys_path"]]
+            spawn.prepare(preparation)
+            process = pickle.load(pickles)
+    finally:
+        del this._inheriting
+    for lesson in learnt:
+        reporter.send(lesson)
+    harnesses.hasten_polls()
+    return process
+
+
+class _Reporter:
+    def __init__(self, channel: socket.socket, calls: socket.socket) -> None:
+        self._channel = channel
+        self._calls = calls
+        self._pid = os.getpid()
+        self._tapped = False
+
+    def send(self, message: object) -> None:
+        # The target may have forked, or closed every descriptor.
+        if os.getpid() == self._pid:
+            with suppress(OSError):
+                wire.send(self._channel, message)
+
+    def watch_default_group(self) -> None:
+        """A process has no rank until it makes a default group."""
+        if tap.install() is not None:
+            return
+        from everyrank._rank import torch_private
+        from everyrank._rank.tap import patching
+        from everyrank._rank.tap.recorder import Active
+
+        def around(original: Callable[[Any], None]) -> Callable[[Any], None]:
+            def changed(group: Any) -> None:
+                original(group)
+                default = Active.defaults.current
+                if default is not None and default.size > 1 and os.getpid() == self._pid:
+                    place = _address(torch_private.default_store())
+                    self.send(protocol.Joined(default.rank, default.size, default.epoch, place))
+                    if not self._tapped:
+                        self._tapped = True
+                        tap.start(self._calls, default.rank)
+
+            return changed
+
+        patching.wrap(*torch_private.group_seams()["default_changed"], around)
+
+    def end(self, code: int) -> None:
+        import torch.distributed as dist
+
+        if code:
+            tap.failed()
+        tap.finish()
+        self.send(protocol.Ended(code))
+        if os.getpid() == self._pid and (self._tapped or dist.is_initialized()):
+            system.flush_output()
+            with suppress(OSError):
+                self._channel.settimeout(_LINGER)
+                self._channel.recv(1)
+
+    def leave_group(self, code: int) -> None:
+        """As the interpreter's end would: it finishes queued work, and removes a FileStore's file."""
+        import torch.distributed as dist
+
+        # After a failure the peers may be gone, and NCCL would wait for them.
+        if os.getpid() == self._pid and dist.is_initialized() and (not code or dist.get_backend() == "gloo"):
+            dist.destroy_process_group()
+
+
+def _address(store: Any) -> object:
+    """What the members of one world have in common. None for a store that does not tell."""
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return os.path.realpath(store.path) if hasattr(store, "path") else getattr(store, "port", None)

@@ -1,0 +1,165 @@
+"""Takes over the one seam that every spawning launcher shares, `SpawnProcess._Popen`."""
+
+from __future__ import annotations
+
+import io
+import os
+import signal
+import sys
+import threading
+from collections.abc import Hashable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from multiprocessing import context, reduction, resource_tracker, spawn
+from multiprocessing.process import BaseProcess
+from types import FunctionType
+from typing import Any
+
+from everyrank._engines.process import StartError
+from everyrank._frontends.fast_spawn import harnesses, protocol
+from everyrank._frontends.fast_spawn.children import Child, Popen
+from everyrank._frontends.fast_spawn.hosts import Hosts, MustSpawn
+from everyrank._frontends.fast_spawn.lessons import file_of
+from everyrank._frontends.fast_spawn.moment import Moment
+from everyrank._frontends.fast_spawn.monitor import Monitor
+from everyrank._model.spec import WorldSpec
+from everyrank._rank import system
+
+
+@dataclass
+class Tally:
+    forked: int = 0
+    reasons: list[str] = field(default_factory=list)
+    """Why processes were really spawned."""
+    overlooked: list[tuple[int, int, Child | None]] = field(default_factory=list)
+    """The rank and exit code of each process whose failure torch's test class ignored."""
+
+
+class Launcher:
+    def __init__(self, spec: WorldSpec, preload: tuple[str, ...]) -> None:
+        self.monitor = Monitor(spec)
+        self._check = spec.check != "off"
+        self._hosts = [Hosts(preload) for _ in range(spec.hash_seeds)]
+        self._tally = Tally()
+        self._test, self._launched = object(), 0
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        self._undo = ExitStack()
+        self._really_spawn = context.SpawnProcess._Popen
+
+    def install(self) -> None:
+        self._replace("_Popen", staticmethod(self._start))
+        if system.LINUX:
+            self._replace("exitcode", property(_exit_code, doc=BaseProcess.exitcode.__doc__))
+            if threading.current_thread() is threading.main_thread() and system.STOP_SIGNAL is not None:
+                before = signal.signal(system.STOP_SIGNAL, self.monitor.interrupt)
+                self._undo.callback(signal.signal, system.STOP_SIGNAL, before)
+        for step in (harnesses.restore, *(hosts.close for hosts in self._hosts), self.monitor.close):
+            self._undo.callback(step)
+
+    def _replace(self, name: str, value: object) -> None:
+        if name in vars(context.SpawnProcess):
+            self._undo.callback(setattr, context.SpawnProcess, name, vars(context.SpawnProcess)[name])
+        else:
+            self._undo.callback(delattr, context.SpawnProcess, name)
+        setattr(context.SpawnProcess, name, value)
+
+    def expect_tests(self) -> None:
+        """Says that the process is now as most tests will find it. The first call starts the hosts."""
+        if system.LINUX:
+            for hosts in self._hosts:
+                hosts.expect(Moment.now())
+
+    def next_test(self) -> None:
+        self._test, self._launched = object(), 0
+
+    def take_tally(self) -> Tally:
+        tally, self._tally = self._tally, Tally()
+        return tally
+
+    def close(self) -> None:
+        if os.getpid() == self._pid:
+            self._undo.close()
+
+    def _start(self, process: BaseProcess) -> Any:
+        if os.getpid() == self._pid:
+            harnesses.hear_of_overlooked(self._overlooked)
+            try:
+                with self._lock:
+                    return self._fork(process)
+            except MustSpawn as reason:
+                self._tally.reasons.append(str(reason))
+        return self._really_spawn(process)
+
+    def _overlooked(self, rank: int, process: Any) -> None:
+        self._tally.overlooked.append((rank, process.exitcode, getattr(process._popen, "child", None)))
+
+    def _fork(self, process: BaseProcess) -> Popen:
+        if not system.LINUX:
+            raise MustSpawn("only Linux can fork safely")
+        now = Moment.now()
+        # By the count of set bits, so that every axis of a mesh mixes the seeds.
+        base = self._hosts[self._launched.bit_count() % len(self._hosts)].base_for(now, self._test)
+        system.flush_output()
+        with ExitStack() as lent, ExitStack() as unless_started:
+            theirs, tether = os.pipe()
+            lent.callback(os.close, theirs)
+            unless_started.callback(os.close, tether)
+            parcel = _Parcel(process, [0, 1, 2, theirs, resource_tracker.getfd()])
+            try:
+                forked = base.best_for(parcel.kind, now).take()
+                unless_started.callback(forked.close)
+                learn = parcel.kind not in base.lessons
+                order = protocol.Order(now.environment, parcel.pickles, self._pid, learn, self._check)
+                protocol.send_order(forked.channel, order, parcel.descriptors)
+            except (StartError, EOFError, OSError) as error:
+                raise MustSpawn(f"no process could be forked ({error or 'its host died'})") from None
+            unless_started.pop_all()
+        child = Child(forked, process.name, partial(base.lessons.__setitem__, parcel.kind))
+        popen = Popen(child, tether, self.monitor.before_signal)
+        self.monitor.add(child)
+        harnesses.hasten_polls()
+        self._launched += 1
+        self._tally.forked += 1
+        return popen
+
+
+def _exit_code(process: Any) -> int | None:
+    code: int | None = BaseProcess.exitcode.__get__(process)
+    if code is not None:
+        with suppress(AttributeError):
+            process._popen.child.judged = True
+    return code
+
+
+class _Parcel:
+    """A Process, pickled. Queues, pipes and shared tensors ask it to take their descriptors along."""
+
+    DupFd = protocol.Inherited
+
+    def __init__(self, process: BaseProcess, descriptors: list[Any]) -> None:
+        self.descriptors = descriptors
+        modules: set[str] = set()
+
+        class Pickler(reduction.ForkingPickler):
+            def reducer_override(self, thing: object) -> Any:
+                if isinstance(thing, type | FunctionType):
+                    modules.add(thing.__module__)
+                return NotImplemented
+
+        written = io.BytesIO()
+        preparation = spawn.get_preparation_data(process.name)
+        context.set_spawning_popen(self)  # type: ignore[arg-type]
+        try:
+            for thing in (preparation, process):
+                Pickler(written).dump(thing)
+        finally:
+            context.set_spawning_popen(None)
+        self.pickles = written.getvalue()
+        self.kind: Hashable = frozenset((name, file_of(sys.modules.get(name))) for name in modules)
+        """Processes whose pickles name the same modules import the same libraries."""
+
+    def duplicate_for_child(self, descriptor: int) -> int:
+        self.descriptors.append(descriptor)
+        return len(self.descriptors) - 1

@@ -1,0 +1,30 @@
+"""What a program can count on at the interpreter's end, for a process that leaves by `os._exit`."""
+
+from __future__ import annotations
+
+import gc
+import io
+import logging
+import sys
+from collections.abc import Collection
+from contextlib import suppress
+
+
+def exit_code(leave: SystemExit) -> int:
+    if leave.code is None or isinstance(leave.code, int):
+        return leave.code or 0
+    print(leave.code, file=sys.stderr)
+    return 1
+
+
+def finalise(kept: Collection[str]) -> None:
+    """Lets go of every module but those `kept`, so that their objects are destroyed and their files written."""
+    logging.shutdown()
+    # Before the collector, which may close a file ahead of the buffer that wraps it.
+    for thing in gc.get_objects():
+        if type(thing) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with suppress(Exception):
+                thing.flush()
+    for name in sys.modules.keys() - kept:
+        del sys.modules[name]
+    gc.collect()

@@ -1,0 +1,62 @@
+"""The job that runs a script as `python` would."""
+
+from __future__ import annotations
+
+import atexit
+import multiprocessing
+import os
+import runpy
+import sys
+import threading
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from everyrank._model.outcomes import Stage
+from everyrank._rank import leaving
+
+if TYPE_CHECKING:
+    from everyrank._rank.link import Link
+    from everyrank._rank.restore import Baseline
+    from everyrank._rank.world import World
+
+
+@dataclass(frozen=True)
+class ScriptJob:
+    target: str
+    args: tuple[str, ...]
+    is_module: bool
+
+    def load(self) -> None:
+        pass
+
+    def run(self, world: World, link: Link, baseline: Baseline | None) -> None:
+        # Registered first, so that it runs after the script's own.
+        atexit.register(leaving.finalise, set(sys.modules))
+        if link.enter(Stage.CALL):
+            with link.reporting():
+                self._execute()
+                _wait_for_helpers()
+
+    def _execute(self) -> None:
+        sys.argv[:] = [self.target, *self.args]
+        try:
+            if self.is_module:
+                sys.path.insert(0, os.getcwd())
+                runpy.run_module(self.target, run_name="__main__", alter_sys=True)
+            else:
+                sys.path.insert(0, os.path.dirname(os.path.realpath(self.target)))
+                runpy.run_path(os.path.abspath(self.target), run_name="__main__")
+        except SystemExit as leave:
+            if leave.code not in (None, 0):
+                raise
+
+    def retire(self, link: Link) -> None:
+        pass
+
+
+def _wait_for_helpers() -> None:
+    """A program lasts as long as its threads and processes that are not daemons."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    for process in multiprocessing.active_children():
+        if not process.daemon:
+            process.join()
