@@ -196,7 +196,7 @@ def test_bad_tolerances(bounds):
 
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(
-    st.sampled_from([dtype for dtype in _DEFAULTS if dtype is not torch.complex32]),
+    st.sampled_from(list(_DEFAULTS)),
     st.sampled_from([0.0, 1e-3, 1.0, -300.0, NAN, float("inf")]),
     st.integers(-9, 0),
 )

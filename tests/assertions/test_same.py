@@ -57,6 +57,15 @@ def test_other_structures_fail_and_do_not_hang(world):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_every_dtype(world):
+    names = "bool uint8 uint16 uint32 uint64 int8 int64 float8_e4m3fn half bfloat16 double complex32 cdouble"
+    for name in names.split():
+        assert_same(torch.ones(2).to(getattr(torch, name)))
+        assert "1 of 2 elements" in failure(torch.tensor([1.0, world.rank]).to(getattr(torch, name)))
+
+
+@pytest.mark.ranks(2)
 def test_tolerance(world):
     value = [torch.tensor([1 + world.rank * 1e-4]), 5 + world.rank * 1e-2]
     assert failure(value).startswith("value[0] ")

@@ -19,6 +19,13 @@ from everyrank._model.errors import UsageError
 
 NUMBER = "number"
 _ATOMS = (str, bytes, type(None), torch.dtype, torch.device, torch.layout, range)
+# torch can neither compute with these dtypes nor unpickle them. No two values share a stand-in.
+_STAND_INS = {
+    torch.uint16: torch.int64,
+    torch.uint32: torch.int64,
+    torch.uint64: torch.int64,
+    torch.complex32: torch.complex64,
+}
 # Wrappers that a model has at one size and lacks at another, and the attribute that holds the model.
 _WRAPPERS = {
     "DistributedDataParallel": "module",
@@ -192,6 +199,8 @@ class _Walk:
                 plain = tensor.dequantize()
             elif plain.is_floating_point() and plain.element_size() == 1:
                 plain = plain.float()
+            else:
+                plain = plain.to(_STAND_INS.get(plain.dtype, plain.dtype))
             yield Leaf(path, _tensor_kind(tensor), plain)
 
     def _shard(self, tensor: Any, path: str) -> Iterator[Leaf]:
