@@ -1,4 +1,4 @@
-"""pytest on the `thread` engine: one session serves all ranks, and each has its own copy of a running test's state."""
+"""pytest on the `thread` engine: one session serves all ranks, and each has its own state of the test."""
 
 from __future__ import annotations
 
@@ -9,11 +9,13 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import pytest
+from _pytest import logging as pytest_logging
 from _pytest.assertion import util as assertion
 from _pytest.fixtures import FixtureDef
+from _pytest.monkeypatch import derive_importpath
 
 from everyrank._frontends.pytest import private
 from everyrank._model.errors import UsageError
@@ -21,6 +23,7 @@ from everyrank._rank import exceptions
 from everyrank._rank.threads.belongings import Belongings, here
 from everyrank._rank.threads.carrier import separate_names
 
+_REACHES_EVERY_LOGGER = hasattr(pytest_logging.catching_logs, "attached_loggers")
 _MOST_RENDERED = 8
 """pytest takes tens of milliseconds to render a failure, and a report shows equal ones once."""
 _rendered: Counter[str] = Counter()
@@ -32,7 +35,7 @@ def separate(plugin: object, item: pytest.Function) -> None:
     assert own is not None
     _install()
     for shared in (plugin, item, item.session._setupstate):
-        own.instance(shared)
+        own.instance(shared, containers=True)
     item.stash = item._store = _copied(item.stash)
     if item.cls is not None:
         # So that each rank makes its own instance of the class.
@@ -48,7 +51,7 @@ def separate(plugin: object, item: pytest.Function) -> None:
         own.attribute(capture, "_capture_fixture")
     if (logs := plugins.get_plugin("logging-plugin")) is not None:
         for name in ("caplog_handler", "report_handler"):
-            own.set(logs, name, _own_handler(getattr(logs, name), own))
+            own.set(logs, name, _own_handler(getattr(logs, name)))
 
 
 def _copied(stash: pytest.Stash) -> pytest.Stash:
@@ -57,12 +60,53 @@ def _copied(stash: pytest.Stash) -> pytest.Stash:
     return twin
 
 
-def _own_handler(shared: logging.Handler, own: Belongings) -> logging.Handler:
+def _own_handler(shared: logging.Handler) -> logging.Handler:
     handler = type(shared)()
     handler.setFormatter(shared.formatter)
-    # pytest also adds it to loggers that do not propagate, and those are every rank's.
-    handler.addFilter(lambda _: here.belongings is own)
     return handler
+
+
+class _CatchingLogs:
+    """In place of pytest's, which also adds the handler to loggers that do not propagate. Those are shared."""
+
+    relays: ClassVar[set[int]] = set()
+    """The numbers of loggers at which those were last looked for."""
+
+    def __init__(self, handler: logging.Handler, level: int | None = None) -> None:
+        self._handler, self._level = handler, level
+
+    def __enter__(self) -> logging.Handler:
+        root = logging.root
+        if _REACHES_EVERY_LOGGER and len(root.manager.loggerDict) not in self.relays:
+            self.relays.add(len(root.manager.loggerDict))
+            for name, logger in list(root.manager.loggerDict.items()):
+                # torch takes a handler on its trace as a request to write one.
+                if isinstance(logger, logging.Logger) and not logger.propagate and name != "torch.__trace":
+                    logger.addHandler(_relay(logger))
+        root.addHandler(self._handler)
+        self._before = root.level
+        if self._level is not None:
+            self._handler.setLevel(self._level)
+            root.setLevel(min(root.level, self._level))
+        return self._handler
+
+    def __exit__(self, *_: object) -> None:
+        if self._level is not None:
+            logging.root.setLevel(self._before)
+        logging.root.removeHandler(self._handler)
+
+
+@functools.cache
+def _relay(logger: logging.Logger) -> logging.Handler:
+    """Hands a logger's records to pytest's handlers of whichever rank runs."""
+
+    class Relay(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            for handler in () if logger.propagate else logging.root.handlers:
+                if isinstance(handler, pytest_logging.LogCaptureHandler) and record.levelno >= handler.level:
+                    handler.handle(record)
+
+    return Relay()
 
 
 def _unshared(value: Any) -> Any:
@@ -91,6 +135,7 @@ def _render(
 
 @functools.cache
 def _install() -> None:
+    pytest_logging.catching_logs = _CatchingLogs  # type: ignore[misc,assignment]
     _before(FixtureDef, "execute", _claim_fixture)
     _before(pytest.MonkeyPatch, "setattr", _claim_attribute)
     _before(pytest.MonkeyPatch, "delattr", _claim_attribute)
@@ -118,17 +163,17 @@ def _claim_fixture(own: Belongings, definition: Any, *_: object, **__: object) -
     __tracebackhide__ = True
     if definition.argname in ("capfd", "capfdbinary") and definition.func.__module__ == "_pytest.capture":
         raise UsageError(
-            f"{definition.argname} cannot work on the thread engine, whose ranks share their file descriptors. "
+            f"{definition.argname} cannot work on the thread engine, whose ranks share their descriptors. "
             "Use capsys, or another engine."
         )
-    own.instance(definition)
+    own.instance(definition, containers=True)
 
 
 def _claim_attribute(
     own: Belongings, _: object, target: object, name: Any = None, *rest: Any, **named: Any
 ) -> None:
     if isinstance(target, str) and "." in target:
-        name, target = sys.modules["_pytest.monkeypatch"].derive_importpath(target, False)
+        name, target = derive_importpath(target, False)
     if isinstance(name, str):
         own.attribute(target, name)
 

@@ -57,6 +57,10 @@ class MemoryGroup(dist.ProcessGroup):
     group_desc: Any = property(getGroupDesc)
 
     def getBackendName(self) -> str:
+        # For C++, where DDP would look for a real gloo behind that name.
+        return "in-memory"
+
+    def name(self) -> str:
         return "gloo"
 
     def _get_backend(self, device: object) -> Any:

@@ -1,18 +1,20 @@
 """What a process has once, and each rank needs for itself.
 
-One rank runs at a time, so it can put its own values in place when its turn begins, and take them away when it
-ends. The cost of that follows what the rank has claimed, not the number of ranks.
+One rank runs at a time, so it can put its own values in place when its turn begins, and take them away when
+it ends. The cost of that follows what the rank has claimed, not the number of ranks.
 """
 
 from __future__ import annotations
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Hashable, MutableMapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 _ABSENT = object()
+_CONTAINERS = (list, dict, set, Counter)
 
 
 class _Claim:
@@ -54,16 +56,13 @@ class Belongings:
 
         self.claim((id(mapping), "entry", key), lambda: mapping.get(key, _ABSENT), put)
 
-    def instance(self, target: object) -> bool:
-        """Claims all of an object's attributes, with a copy of each plain container. False if it had them."""
-        if (id(target), "attribute", "__dict__") in self._claims:
-            return False
-        own = {
-            name: value.copy() if isinstance(value, list | dict | set) else value
-            for name, value in vars(target).items()
-        }
-        self.set(target, "__dict__", own)
-        return True
+    def instance(self, target: object, *, containers: bool = False) -> None:
+        """Claims all of an object's attributes. With `containers`, also its lists, dicts and sets."""
+        if (id(target), "attribute", "__dict__") not in self._claims:
+            own = vars(target).copy()
+            if containers:
+                own.update({name: value.copy() for name, value in own.items() if type(value) in _CONTAINERS})
+            self.set(target, "__dict__", own)
 
     def namespace(self, target: object) -> None:
         """Claims the names in a module or a class, though not the objects that they stand for."""

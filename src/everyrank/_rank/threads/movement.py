@@ -31,7 +31,7 @@ class Share(NamedTuple):
 
 @contextmanager
 def unobserved() -> Iterator[None]:
-    """A real backend's arithmetic is not seen by autograd, nor by the modes of the rank that happens to run."""
+    """A backend's arithmetic is hidden from autograd, and from the modes of the rank that happens to run."""
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch._C._InferenceMode(True):
         yield
 
@@ -49,8 +49,10 @@ def compute(op: str, reduce: str, root: int, shares: Sequence[Share]) -> Callabl
         return lambda place: torch.cat(
             [row[start[place] : start[place + 1]] for row, start in zip(rows, starts, strict=True)]
         )
+    elif op == "reduce_scatter":
+        whole = _reduced(reduce, [_flat(share.inputs) for share in shares])
     else:
-        whole = _reduced(reduce, shares)
+        whole = _reduced(reduce, [tensor for share in shares for tensor in share.inputs])
     if op in ("scatter", "reduce_scatter"):
         return whole.view(size, whole.numel() // size).__getitem__
     return lambda _: whole
@@ -77,11 +79,10 @@ def _flat(tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat([tensor.reshape(-1) for tensor in tensors])
 
 
-def _reduced(reduce: str, shares: Sequence[Share]) -> Tensor:
-    if shares[0].inputs[0].is_sparse:
-        first, *others = (share.inputs[0] for share in shares)
-        return sum(others, first.clone()).coalesce()
-    combine, total = COMBINE[reduce], _flat(shares[0].inputs)
-    for share in shares[1:]:
-        total = combine(total, share.inputs[0].reshape(-1) if len(share.inputs) == 1 else _flat(share.inputs))
-    return total / len(shares) if reduce == "AVG" else total
+def _reduced(reduce: str, terms: Sequence[Tensor]) -> Tensor:
+    if terms[0].is_sparse:
+        return sum(terms[1:], terms[0].clone()).coalesce()
+    combine, total = COMBINE[reduce], _flat(terms[:1])
+    for term in terms[1:]:
+        total = combine(total, term.reshape(-1))
+    return total / len(terms) if reduce == "AVG" else total

@@ -50,6 +50,12 @@ def _one(values: Sequence[Any]) -> Any:
     return values[0]
 
 
+def _alike(tensors: list[Tensor]) -> list[Tensor]:
+    """Where a rank passes several, each takes part as if it were a rank."""
+    _require(len({(tensor.dtype, tensor.shape) for tensor in tensors}) == 1, "it needs tensors of one kind")
+    return tensors
+
+
 def _member(rank: int, place: Place) -> int:
     _require(0 <= rank < place.size, f"invalid rank {rank} in a group of {place.size}")
     return rank
@@ -82,15 +88,17 @@ def _whole(whole: Tensor, like: Tensor, place: Place) -> Sequence[Tensor]:
 
 
 @_reads
-def broadcast_(tensors: list[Tensor], place: Place, root: int, *_: object) -> Request:
-    _one(tensors)
-    share = Share(inputs=tensors) if _member(root, place) == place.rank else Share(outputs=tensors)
-    return Request("broadcast", [share], tensors, peer=root)
+def broadcast_(tensors: list[Tensor], place: Place, root: int, which: int, *_: object) -> Request:
+    _require(0 <= which < len(tensors), f"invalid root tensor {which}")
+    given = [_alike(tensors)[which]] if _member(root, place) == place.rank else []
+    shares = [Share(given, () if given and at == which else [tensor]) for at, tensor in enumerate(tensors)]
+    return Request("broadcast", shares, tensors, peer=root)
 
 
 @_reads
 def allreduce_(tensors: list[Tensor], place: Place, op: Any, *_: object) -> Request:
-    return allreduce_coalesced_([_one(tensors)], place, op)
+    shares = [Share(tensors, [tensor]) for tensor in _alike(tensors)]
+    return Request("all_reduce", shares, tensors, _reducing(op, tensors))
 
 
 @_reads
@@ -107,7 +115,11 @@ def reduce_(tensors: list[Tensor], place: Place, op: Any, root: int, *_: object)
 
 @_reads
 def allgather_(outputs: list[list[Tensor]], inputs: list[Tensor], place: Place, *_: object) -> Request:
-    return Request("all_gather", [Share(inputs, _pieces(_one(outputs), _one(inputs), place))], inputs)
+    _require(len(outputs) == len(_alike(inputs)), "each input needs a list of outputs")
+    everyone = place._replace(size=place.size * len(inputs))
+    return Request(
+        "all_gather", [Share(inputs, _pieces(each, inputs[0], everyone)) for each in outputs], inputs
+    )
 
 
 @_reads

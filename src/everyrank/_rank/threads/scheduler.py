@@ -1,7 +1,7 @@
 """Decides whose turn it is. Only the thread that has the turn calls these methods, so they need no lock.
 
-The order never depends on real time. Sleeps and timeouts are ordered on a clock of the scheduler's own, and the
-rank then waits out what is left of the real time in its turn.
+The order never depends on real time. Sleeps and timeouts are ordered on a clock of the scheduler's own, and
+the rank then waits out what is left of the real time in its turn.
 """
 
 from __future__ import annotations
