@@ -1,4 +1,4 @@
-"""Each kind of mistake under plain gloo, TORCH_DISTRIBUTED_DEBUG=DETAIL and everyrank. Prints a Markdown table.
+"""Each kind of mistake under plain gloo, TORCH_DISTRIBUTED_DEBUG=DETAIL and everyrank, as a Markdown table.
 
 Times run from the start of the ranks, which all three fork from a warm process, to the first sign of trouble.
 """

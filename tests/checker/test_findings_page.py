@@ -30,7 +30,7 @@ def test_the_example_gives_its_report(code):
     source, report = EXAMPLES[code]
     finding = report_of(source)
     assert finding.code == code
-    # A loaded machine may report before the last rank has come, and torch's versions differ in DDP's own calls.
+    # A loaded machine may report before the last rank has come, and DDP's own calls vary with torch.
     if len(finding.ranks) == 3:
         assert re.sub(r"\d+", "N", str(finding)).split("\n")[0] == re.sub(r"\d+", "N", report).split("\n")[0]
         assert set(re.findall(r"test_it\.py:\d+", str(finding))) == set(

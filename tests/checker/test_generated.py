@@ -115,7 +115,7 @@ def simulate(programs):
                 steps.pop(0)
                 moved = True
     for rank in set(range(len(programs))) - waiting:
-        events[rank].append(("finished",))
+        events[rank] += [("closed",), ("finished",)]
     return events, waiting, any(unequal(key, calls) for key, calls in met.items())
 
 

@@ -56,10 +56,10 @@ def test_a_finding_can_be_silenced(options):
 def test_a_compiled_graph_is_seen_and_stays_whole():
     def program(world):
         def step(x):
-            op = "max" if world.rank else "sum"
-            return torch.distributed._functional_collectives.all_reduce(x + 1, op, dist.group.WORLD) * 2
+            return torch.distributed._functional_collectives.all_reduce(x + 1, "sum", dist.group.WORLD) * 2
 
-        torch.compile(step, fullgraph=True, backend="aot_eager")(torch.ones(2)).tolist()
+        x = torch.ones(2, dtype=torch.int32 if world.rank else torch.float32)
+        torch.compile(step, fullgraph=True, backend="aot_eager")(x).tolist()
 
     [finding] = failure(program).findings
     assert finding.code == "argument-mismatch"

@@ -46,6 +46,10 @@ class Script:
         elif then == "raise":
             self.send(rank, ("resumed", 1), ("broke", [number], number + 0.5))
 
+    def finish(self, rank):
+        self.send(rank, ("closed",))
+        self.watch.ended(rank, cleanly=True)
+
     def ring(self, **fields):
         for rank in self.group.members:
             self.call(rank, "recv", peer=(rank + 1) % len(self.numbers), **fields)
@@ -130,6 +134,8 @@ def test_a_wait_that_does_not_block_still_needs_its_peers():
     script.call(0, "all_reduce", then="end")
     assert script.codes_after(5) == []
     script.watch.ended(1, cleanly=True)
+    assert script.codes_after(5) == []  # Its call may still be on the way.
+    script.send(1, ("closed",))
     assert script.codes_after(0.05) == ["peer-finished"]
 
 
@@ -151,7 +157,7 @@ def test_a_report_for_64_ranks_fits_on_a_screen(kind):
         elif kind == "one operation":
             script.call(rank, "barrier" if rank == 37 else "all_gather")
         elif kind == "finished":
-            script.call(rank, "barrier") if rank % 2 else script.watch.ended(rank, cleanly=True)
+            script.call(rank, "barrier") if rank % 2 else script.finish(rank)
     assert len((script.ring() if kind == "ring" else script).codes_after(1)) == 1
     lines = str(script.watch.findings[0]).splitlines()
     assert len(lines) <= 12 and max(map(len, lines)) <= 160
@@ -197,3 +203,12 @@ def test_a_trace_has_a_lane_for_each_rank_and_a_page_marks_the_difference(tmp_pa
 
     [second] = script.watch.write_trace(tmp_path, name, failed=False)
     assert second != trace
+
+
+def test_a_gap_in_the_record_ends_the_checking_and_says_why():
+    script = Script()
+    script.send(1, ("went_blind", "a strange tensor"))
+    script.call(0, "all_reduce")
+    script.call(1, "barrier")
+    assert script.codes_after(5) == script.codes_at_close() == []
+    assert script.watch.blind == "a strange tensor"

@@ -72,6 +72,7 @@ class Call(NamedTuple):
     counts: tuple[int, ...] = ()
     """The numbers of elements, which all ranks must agree on."""
     reduce: str = ""
+    """Empty also where torch does not tell."""
     peer: int | None = None
     """The root, or the other end of a send. None in a receive from any rank."""
     tag: int = 0

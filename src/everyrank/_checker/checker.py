@@ -92,7 +92,7 @@ class Checker:
             else:
                 self._tell_stall({need.op.rank: need for need in self._abandoned(uncaught)})
         self.tell_flags()
-        if all(state.finished for state in matcher.ranks):
+        if all(state.finished and not state.lingering for state in matcher.ranks):
             for birth in matcher.births.unfinished():
                 ops = birth.ops.values()
                 if not birth.broken and all(matcher.trusts(op.call.group) and not op.raised for op in ops):

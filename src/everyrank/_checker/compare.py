@@ -29,7 +29,7 @@ def collectives(one: Call, other: Call) -> list[str]:
         found.append("dtype")
     if one.counts != other.counts:
         found.append("size")
-    if one.reduce != other.reduce:
+    if one.reduce != other.reduce and one.reduce and other.reduce:
         found.append("reduce op")
     return found or _layouts(one, other)
 

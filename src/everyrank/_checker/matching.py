@@ -34,8 +34,8 @@ class Matcher:
         self.births = Births(size)
         self.failures: list[int] = []
         """The ranks that failed, earliest first."""
-        self.blind = False
-        """Some rank's record is incomplete, so nothing can be concluded."""
+        self.blind = ""
+        """Why some rank's record is incomplete, if it is. Nothing can be concluded then."""
         self.partings: list[Meeting] = []
         """Where the members' lines first differed, and where they last began to."""
         self.clashes: list[Clash] = []
@@ -147,11 +147,12 @@ class Matcher:
         if op is not None and not state.silenced and self._is_new((code, rank, op.call.site.lines[:1])):
             self.flags.append((code, op))
 
-    def went_blind(self, rank: int) -> None:
-        self.blind = True
+    def went_blind(self, rank: int, reason: str) -> None:
+        self.blind = self.blind or reason
 
-    def lingers(self, rank: int) -> None:
-        self.ranks[rank].lingering = True
+    def closed(self, rank: int, busy_threads: bool = False) -> None:
+        """The last event of a rank's stream."""
+        self.ranks[rank].lingering = busy_threads
 
     def finished(self, rank: int) -> None:
         state = self.ranks[rank]

@@ -107,7 +107,7 @@ class Needs:
         """A peer that destroyed the group closes its connections, and a test may be about just that."""
         for rank in awaited:
             state = self._matcher.ranks[rank]
-            if state.lingering or not state.destroyed.isdisjoint(
+            if (state.finished and state.lingering) or not state.destroyed.isdisjoint(
                 ((group.epoch, group.name), (group.epoch, None))
             ):
                 return True

@@ -110,5 +110,5 @@ class Rank:
     """Its further calls may be consequences of a failure."""
     failed: bool = False
     finished: bool = False
-    lingering: bool = False
-    """It finished with threads still running, which may yet make calls that we cannot see."""
+    lingering: bool = True
+    """Even if it has finished, there may be more calls: its stream has not ended, or it left threads."""

@@ -22,7 +22,7 @@ MOST_KEYS = 2048
 _LENGTH = struct.Struct("<I")
 _EVENTS = (
     *("joined", "left", "accepted", "refused", "waits", "resumed", "completed", "broke", "released"),
-    *("flagged", "went_blind", "lingers", "failed"),
+    *("flagged", "went_blind", "closed", "failed"),
 )
 
 

@@ -235,7 +235,7 @@ def _message_rules(stuck: Stall, matcher: Matcher) -> list[str]:
 
 def parting(matcher: Matcher, *, unless: Meeting | None = None) -> list[str]:
     """Where calls that matched came from different lines: legal, and often where things began to go wrong."""
-    lines = []
+    lines: list[str] = []
     for meeting in matcher.partings:
         if meeting is not unless and not meeting.clash:
             lead = "They parted again" if lines else "The ranks' lines first parted"

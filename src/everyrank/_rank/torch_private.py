@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -49,8 +49,8 @@ def past_tap(keyset: Any) -> Any:
 
 def intercept(namespace: str, name: str, kernel: Callable[..., Any]) -> None:
     """Have `kernel(keyset, *args)` called for an operator: below autograd and modes, above the backends."""
-    library = torch.library.Library(namespace, "IMPL")  # type: ignore[no-untyped-call]
-    library.impl(name, kernel, "BackendSelect", with_keyset=True)  # type: ignore[no-untyped-call]
+    library = torch.library.Library(namespace, "IMPL")
+    library.impl(name, kernel, "BackendSelect", with_keyset=True)
     _libraries.append(library)
 
 
@@ -59,8 +59,14 @@ def unboxers() -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
     return dist.ProcessGroup.unbox, dist.Work.unbox
 
 
-def reduce_op_number(boxed: Any) -> int:
-    return boxed.op()  # type: ignore[no-any-return]
+def reduce_op_number(boxed: Any, caller: FrameType | None) -> int | None:
+    """None where torch does not tell. In old versions only the options of a caller in Python do."""
+    if boxed._has_method("op"):
+        return int(boxed.op())
+    if caller is None or not caller.f_code.co_filename.endswith("distributed_c10d.py"):
+        return None
+    reduce_op = getattr(caller.f_locals.get("opts"), "reduceOp", None)
+    return None if reduce_op is None else int(reduce_op.op.value)
 
 
 def reduce_op_name(number: int) -> str:

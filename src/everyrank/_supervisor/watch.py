@@ -51,6 +51,11 @@ class Watch:
     def stuck(self) -> bool:
         return self._checker.stuck
 
+    @property
+    def blind(self) -> str:
+        """Why checking had to stop during this job, if it had to."""
+        return "" if self._spec.check == "off" else self._matcher.blind
+
     def feed(self, rank: int, data: bytes) -> None:
         if data:
             self._decoder.feed(rank, data)

@@ -73,7 +73,7 @@ def failed() -> None:
 def finish() -> None:
     if recorder := _active():
         _deactivate()
-        recorder.close(*([("lingers",)] if _has_busy_threads() else []))
+        recorder.close(("closed", _has_busy_threads()))
 
 
 def clean() -> bool:

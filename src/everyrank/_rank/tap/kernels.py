@@ -45,12 +45,13 @@ def _kernel(operator: Operator, op: Any) -> Callable[..., Any]:
         mark = recorder.group_marks.get(group) or recorder.group_marks.setdefault(group, object())
         frames = sites.frames_from(caller)
         handling = recorder.handling()
+        reduce = None if reduce_at is None else torch_private.reduce_op_number(args[reduce_at], caller)
         key = (
-            operator,
+            kernel,
             mark,
             handling,
             sites.fingerprint(frames),
-            None if reduce_at is None else torch_private.reduce_op_number(args[reduce_at]),
+            reduce,
             *[(t.dtype, t.shape, t.device, t.layout is strided and t.stride()) for t in pieces + others],
             # The dispatcher leaves out trailing arguments that have their default values.
             *[args[at] for at in scalars_at if at < len(args)],
@@ -58,11 +59,11 @@ def _kernel(operator: Operator, op: Any) -> Callable[..., Any]:
         )
         known = recorder.known.get(key)
         if known is None:
-            arguments = dict(zip(names, args, strict=False))
+            arguments = dict(zip(names, args, strict=False), reduce_op=reduce)
             origin = sites.origin(frames, handling, recorder.root)
             identity, timeout = recorder.defaults.identify(group, (pieces or others)[0].device)
             call = operators.describe(operator, arguments, identity, timeout, origin.site)
-            blocks = origin.direct and (
+            blocks = origin.public and (
                 not arguments.get("async_op", True) or origin.site.api in ("send", "recv")
             )
             guarded = origin.direct and not blocks and operators.guarded(operator, call, pieces)
@@ -76,15 +77,20 @@ def _kernel(operator: Operator, op: Any) -> Callable[..., Any]:
         recorder.thread.newest = None
         pieces = [] if pieces_at is None else flatten(args[pieces_at])
         others = [] if others_at is None else flatten(args[others_at])
+        known: Known | None
         try:
             with torch_private.plain_tensors():
                 known = look_up(recorder, args, pieces, others, sys._getframe().f_back)
                 writes = [torch_private.write_count(tensor) for tensor in pieces] if known.guarded else ()
-        except Exception:
+        except Exception as error:
             # Arguments that we cannot read must not fail the user's call, nor leave a gap in the record.
             recorder.spoiled = True
-            recorder.send(("went_blind",))
-            return onward(past_tap(keyset), *args)
+            reason = f"the tap cannot read a call of {operator.op} ({type(error).__name__}: {error})"
+            known = None
+        if known is None:
+            result = onward(past_tap(keyset), *args)
+            recorder.send(("went_blind", reason))
+            return result
         for listener in recorder.listeners:
             listener(known.call)
         if operator.op == "monitored_barrier":  # It has no work: the call itself waits.
@@ -113,10 +119,11 @@ def _hand_over(flight: Flight, work: Any) -> None:
     if work is None:  # NCCL has ordered it on the caller's stream, and there is nothing to wait for.
         flight.end()
     else:
-        recorder.thread.newest = work
-        recorder.handles[work] = flight
+        recorder.thread.newest = (work, flight)
         if flight.known.blocks:
+            flight.attended = True
             return  # The wait follows at once, and one write tells of both.
+        recorder.handles[work] = flight
     recorder.send()
 
 

@@ -75,9 +75,8 @@ def describe(operator: Operator, arguments: dict[str, Any], group: Group, timeou
         nbytes=sum(tensor.numel() * tensor.element_size() for tensor in pieces),
         timeout=timeout if arguments.get("timeout", -1) <= 0 else arguments["timeout"] / 1000,
     )
-    if "reduce_op" in arguments:
-        number = torch_private.reduce_op_number(arguments["reduce_op"])
-        call = call._replace(reduce=torch_private.reduce_op_name(number))
+    if arguments["reduce_op"] is not None:
+        call = call._replace(reduce=torch_private.reduce_op_name(arguments["reduce_op"]))
     if operator.op == "all_to_all":
         call = _with_splits(call, arguments, pieces, others)
     elif operator.op in ("all_gather", "reduce_scatter") and len(pieces) == 1:

@@ -132,7 +132,7 @@ class Recorder:
 
     def _notice_broken_reducers(self) -> None:
         for number, (alive, thread, flights) in list(self.reducing.items()):
-            if alive() is None and self.reducing.pop(number, None):
+            if alive() is None and self.reducing.pop(number, None) is not None:
                 self.broke(thread, flights)
 
     def define(self, call: Call, origin: Origin, *, blocks: bool = False, guarded: bool = False) -> Known:
@@ -202,8 +202,8 @@ class Recorder:
 
 
 class _PerThread(threading.local):
-    newest: Any = None
-    """The latest call's work. Holding it until torch has returned makes the caller get this very object.
+    newest: tuple[Any, Flight] | None = None
+    """The latest work and its call. Holding it until torch returns makes the caller get this very object.
     Holding it for longer would change the program: gloo cancels a send whose work is dropped."""
     helper: list[Flight] | None = None
     """The calls so far of the blocking helper that the thread is in."""

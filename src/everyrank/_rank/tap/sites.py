@@ -34,8 +34,10 @@ Waiter = Literal["python", "wait_tensor", "reducer", "helper"]
 class Origin(NamedTuple):
     site: Site
     waiter: Waiter
+    public: bool
+    """It came through a function of `torch.distributed`."""
     direct: bool
-    """The user's code called `torch.distributed` itself, and so answers for the handle and the tensors."""
+    """The user's code called that function itself, and so answers for the handle and the tensors."""
     codes: tuple[CodeType, ...]
     """Kept alive, so that the ids in the fingerprint stay theirs."""
 
@@ -130,8 +132,11 @@ def origin(frames: list[FrameType], handling: str, root: str) -> Origin:
         waiter = "helper"
     elif not api_file.endswith(_API_FILES[0]) and innermost.co_filename.endswith("_ops.py"):
         waiter = "wait_tensor"
-    direct = api_file.endswith(_API_FILES[0]) and not via and bool(lines)
-    return Origin(Site(tuple(lines), api, via, handling), waiter, direct, tuple(f.f_code for f in frames))
+    public = api_file.endswith(_API_FILES[0])
+    direct = public and not via and bool(lines)
+    return Origin(
+        Site(tuple(lines), api, via, handling), waiter, public, direct, tuple(f.f_code for f in frames)
+    )
 
 
 def _is_telling(frame: FrameType) -> bool:

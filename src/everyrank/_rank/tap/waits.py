@@ -42,7 +42,10 @@ def _flight_of(handle: Any) -> Flight | None:
     recorder = Active.recorder
     if recorder is None:
         return None
-    recorder.thread.newest = None
+    thread = recorder.thread
+    newest, thread.newest = thread.newest, None
+    if newest is not None and newest[0] is handle:
+        return newest[1]
     try:
         flight = recorder.handles.get(handle)
     except TypeError:  # A subclass may be unhashable, and is then none of ours.
