@@ -29,7 +29,7 @@ def run_script(
     """Runs ``python path *args`` on every rank, and returns each rank's `stdout` and `stderr`, in rank order.
 
     With ``module=True``, `path` is a module's name, as after ``python -m``. The script makes its own process
-    group. Takes the keywords of `run`, and like it raises a subclass of `WorldError` unless every rank succeeds.
+    group. Takes the keywords of `run`, and raises a subclass of `WorldError` unless every rank succeeds.
     """
     __tracebackhide__ = True
     job = script_job(path, args, module=module)

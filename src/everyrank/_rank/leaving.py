@@ -18,7 +18,7 @@ def exit_code(leave: SystemExit) -> int:
 
 
 def finalise(kept: Collection[str]) -> None:
-    """Lets go of every module but those `kept`, so that their objects are destroyed and their files written."""
+    """Lets go of all modules but those `kept`, so that their objects are destroyed and files written."""
     logging.shutdown()
     # Before the collector, which may close a file ahead of the buffer that wraps it.
     for thing in gc.get_objects():

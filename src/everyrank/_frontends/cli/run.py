@@ -24,7 +24,7 @@ from everyrank._report.verdict import render, skip_reason
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="everyrank run",
-        description="Run a script on several ranks as torchrun would, check its collectives, and explain a hang. "
+        description="Run a script as torchrun would, check its collectives, and explain a hang. "
         "Ctrl-C shows where each rank is.",
         usage="%(prog)s [options] SCRIPT [ARGS ...]\n       %(prog)s [options] -m MODULE [ARGS ...]",
         allow_abbrev=False,

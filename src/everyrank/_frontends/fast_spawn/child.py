@@ -20,7 +20,7 @@ from everyrank._frontends.fast_spawn.warm_ups import effects
 from everyrank._rank import leaving, state, system, tap, wire
 
 _LINGER = 0.5
-"""About what an interpreter with torch takes to exit. Peers that are still connecting have relied on that time."""
+"""About what an interpreter with torch takes to exit. Peers that are still connecting rely on that time."""
 
 
 def main(channel: socket.socket, calls: socket.socket, stacks: int) -> NoReturn:

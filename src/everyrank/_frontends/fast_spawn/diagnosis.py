@@ -41,7 +41,8 @@ def overlooked(evidence: Evidence, tally: Tally) -> list[str]:
         if not child.stopped and not child.judged
     ]
     return [
-        f"Rank {rank} {describe_exit(code)}, and the test passed because {why}.\n{child.stack if child else ''}".strip()
+        f"Rank {rank} {describe_exit(code)}, and the test passed because {why}."
+        + (f"\n{child.stack}" if child and child.stack else "")
         for rank, code, child, why in ignored
     ]
 

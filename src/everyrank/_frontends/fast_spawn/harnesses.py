@@ -13,7 +13,7 @@ from typing import Any
 _COMMON = "torch.testing._internal.common_distributed"
 _AGENT = "torch.distributed.elastic.agent.server.api"
 
-# Loops that look at something, sleep, and look again until a time on the clock. Nothing depends on how often.
+# Loops that look, sleep, and look again until a time on the clock. Nothing depends on how often.
 _POLLS = {
     _COMMON: ("_join_processes",),
     _AGENT: ("_invoke_run",),

@@ -1,19 +1,16 @@
 """Learns from one process which libraries its target imports, so that a host can hold exactly those.
 
-The user's own modules are never preloaded: what they do on import must happen in each process. Nor is a library
-that the target does not import, since importing one can change torch's state.
+The user's own modules are never preloaded: what they do on import must happen in each process. Nor is a
+library that the target does not import, since importing one can change torch's state.
 """
 
 from __future__ import annotations
 
 import os
-import site
 import sys
-import sysconfig
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -51,7 +48,7 @@ def recording_reads() -> Iterator[list[Read]]:
 
 
 def _importer(frame: FrameType | None) -> str | None:
-    """The module whose import led here. None for a copy of the environment, which asks for nothing in particular."""
+    """The module whose import led here. None for a copy of the environment, which asks for no one name."""
     while frame is not None:
         module, function = frame.f_globals.get("__name__"), frame.f_code.co_name
         if function in _COPYING and module in ("os", "collections.abc"):
@@ -138,10 +135,9 @@ def is_library(name: str) -> bool:
         return name in sys.builtin_module_names
     leaf = name.rpartition(".")[2]
     is_test = leaf == "conftest" or (leaf.startswith("test_") and not name.startswith("torch."))
-    return file.startswith(_library_folders()) and not is_test
+    installed = "/site-packages/" in file or "/dist-packages/" in file
+    return (installed or file.startswith(_standard_library())) and not is_test
 
 
-@cache
-def _library_folders() -> tuple[str, ...]:
-    folders = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-    return tuple(os.path.join(folder, "") for folder in folders)
+def _standard_library() -> str:
+    return os.path.join(os.path.dirname(os.__file__), "")

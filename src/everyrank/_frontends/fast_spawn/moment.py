@@ -34,7 +34,7 @@ _STATUS = {
 class Moment:
     environment: dict[str, str]
     traits: dict[str, object]
-    """What else a new process inherits and a forked one would take from the host, by its name in a sentence."""
+    """What else a new process inherits and a forked one would take from the host, by name."""
     path: list[str]
 
     @classmethod

@@ -173,7 +173,7 @@ class Monitor:
             child.close()
 
     def _release(self) -> None:
-        """Lets ranks exit once all have ended. Failures go in order, since launchers report the first to exit."""
+        """Lets ranks exit once all have ended. Failures go in order: launchers report the first to exit."""
         ended = sorted((child for child in self._live if child.ended), key=lambda child: child.ended or 0)
         failures = [child for child in ended if child.failed]
         for child in ended:

@@ -1,4 +1,4 @@
-"""Whether the launching process would wait for ever for ranks that hang. A test may expect a hang, and end it."""
+"""Whether a test would wait for ever for ranks that hang. It may expect the hang, and end it itself."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Inside the hosts. A base holds torch. A layer is a copy of a base with the libraries of one kind of target."""
+"""Inside the hosts. A base holds torch. A layer is a copy of a base with some targets' libraries."""
 
 from __future__ import annotations
 

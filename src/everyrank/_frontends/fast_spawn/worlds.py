@@ -16,7 +16,7 @@ from everyrank._supervisor.line import drain
 from everyrank._supervisor.watch import Watch
 
 _STILL = 0.5
-"""Seconds for which convicted ranks must stay put. A peer's exit ends some waits with an error that tests expect."""
+"""Seconds that convicted ranks must stay put. A peer's exit may end a wait with an expected error."""
 
 
 class World:

@@ -58,7 +58,7 @@ class _FastSpawn:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        # A marked test's ranks have a copy of this plugin. And ranks that set-up starts belong to the test's body.
+        # A marked test's ranks have a copy of this plugin. Ranks that set-up starts belong to the body.
         if os.getpid() != self._pid or (report.when == "setup" and report.passed):
             return report
         evidence = self._launcher.monitor.take_evidence(failed=report.failed)
@@ -130,7 +130,8 @@ class _Summary:
         slow = {test: reasons for test, reasons in self._reasons.items() if reasons}
         if not self._reasons:
             return
-        line = f"everyrank: {_tests(len(self._reasons) - len(slow))} forked their processes, {len(slow)} really spawned"
+        fast = len(self._reasons) - len(slow)
+        line = f"everyrank: {_tests(fast)} forked their processes, {len(slow)} really spawned"
         terminalreporter.write_line(line + (":" if slow else "."), yellow=bool(slow))
         counts = Counter(reason for reasons in slow.values() for reason in reasons)
         for reason, count in counts.most_common(_MOST_REASONS):

@@ -1,0 +1,33 @@
+"""A forked process cannot be told from a spawned one."""
+
+import pytest
+
+LIBRARIES = {
+    "plain": "import os\nIMPORTER = os.getpid()",
+    "reads": "import os\nCOLOUR = os.environ.get('COLOUR')",
+    "draws": "import torch\nNUMBER = torch.rand(()).item()",
+}
+
+
+@pytest.fixture(scope="module")
+def run(project):
+    for name, source in LIBRARIES.items():
+        project.write(f"site-packages/{name}.py", source)
+    project.configure("ranks_fast_spawn = true\npythonpath = site-packages\n")
+    return project.pytest("test_libraries.py", "test_likeness.py", EVERYRANK_TEST_SPARE="1")
+
+
+def test_all_that_passes_with_spawn_passes(run):
+    run.expect_all_passed(27)
+    assert "Warning: Rank" not in run.output
+
+
+def test_the_summary_says_which_tests_really_spawned_and_why(run):
+    assert "25 tests forked their processes, 1 really spawned:" in run.output
+    assert "1 test: TORCH_DISTRIBUTED_DEBUG changed" in run.output
+    assert "(test_likeness.py::test_a_variable_that_torch_read)" in run.output
+
+
+def test_libraries_are_preloaded_once_a_process_has_named_them(run):
+    cases = [case for name, case in run.cases.items() if name.startswith("test_libraries")]
+    assert [case.properties["preloaded"] for case in cases] == ["False", "True", "True", "True"]
