@@ -82,6 +82,9 @@ def test_ddp(world):
     )
 
 
+@pytest.mark.skipif(
+    not hasattr(torch.cpu.Stream, "record_event"), reason="this torch's FSDP2 does not run on the CPU"
+)
 def test_fsdp2(world):
     from torch.distributed.fsdp import fully_shard
 

@@ -15,6 +15,9 @@ from torch.utils.data import DistributedSampler
 
 import everyrank
 
+needs_fsdp2 = pytest.mark.skipif(
+    not hasattr(torch.cpu.Stream, "record_event"), reason="this torch's FSDP2 does not run on the CPU"
+)
 caught = pytest.mark.xfail(raises=AssertionError, strict=True, reason="the bug is caught")
 twins = pytest.mark.parametrize(
     "fixed", [pytest.param(False, marks=caught, id="wrong"), pytest.param(True, id="fixed")]
@@ -170,7 +173,9 @@ def train(world, parallel):
     return {"model": model, "optimizer": optimizer}
 
 
-@pytest.mark.parametrize("parallel", [with_ddp, with_fsdp2, with_tensor_parallel])
+@pytest.mark.parametrize(
+    "parallel", [with_ddp, pytest.param(with_fsdp2, marks=needs_fsdp2), with_tensor_parallel]
+)
 def test_correct_training_passes_with_the_default_tolerances(parallel):
     everyrank.assert_size_invariant(train, args=(parallel,))
 
@@ -186,6 +191,7 @@ def test_no_sync_sends_nothing(world):
     assert [(call.op, call.group, call.bytes) for call in calls] == [("all_reduce", (0, 1), 20 * 4)]
 
 
+@needs_fsdp2
 @pytest.mark.ranks(2)
 def test_fsdp2_gathers_each_layer_once(world):
     model = with_fsdp2(world, nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 4)).to(world.device))

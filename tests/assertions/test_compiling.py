@@ -83,13 +83,15 @@ def test_compile_workers_end_with_a_rank_that_dies(tmp_path):
     def start_workers_and_die(world):
         from torch._inductor.compile_worker.subproc_pool import SubprocPool
 
-        (tmp_path / "pid").write_text(str(SubprocPool(1).process.pid))
+        worker = psutil.Process(SubprocPool(1).process.pid)
+        # So that it cannot notice by itself that its parent has gone.
+        worker.suspend()
+        (tmp_path / "pid").write_text(str(worker.pid))
         os._exit(3)
 
     with pytest.raises(everyrank.RankCrashedError, match="exited with code 3"):
         everyrank.run(start_workers_and_die, 1)
-    # Left alone, the worker would need seconds to import torch before it could miss its parent.
-    assert wait_for(lambda: not psutil.pid_exists(int((tmp_path / "pid").read_text())), seconds=1)
+    assert wait_for(lambda: not psutil.pid_exists(int((tmp_path / "pid").read_text())), seconds=30)
 
 
 def test_which_files_look_as_if_they_compile(tmp_path, monkeypatch):

@@ -78,7 +78,7 @@ def is_dtensor(value: object) -> bool:
 
 def awaited(value: Any) -> Any:
     """A functional collective's result waits when it is first used. This uses it."""
-    return value.wait() if isinstance(value, torch.Tensor) and hasattr(value, "trigger_wait") else value
+    return value.wait() if hasattr(type(value), "trigger_wait") else value
 
 
 def module_tensors(module: torch.nn.Module, path: str) -> Iterator[tuple[str, torch.Tensor]]:
@@ -146,7 +146,8 @@ class _Walk:
         elif isinstance(value, (bool, *_ATOMS)):
             yield Leaf(path, _type_name(value), None if value is None else repr(value))
         elif isinstance(value, int | float | complex):
-            yield Leaf(path, NUMBER, next(k(value) for k in (int, float, complex) if isinstance(value, k)))
+            plain: Any = next(kind for kind in (int, float, complex) if isinstance(value, kind))
+            yield Leaf(path, NUMBER, plain(value))
         elif isinstance(value, torch.nn.Module):
             yield from self._module(value, path)
         elif isinstance(value, torch.optim.Optimizer):
@@ -261,7 +262,7 @@ class _Walk:
             yield Leaf(f"{path}.__name__", "str", recipe)
             return
         _, arguments, state, items, pairs = (*recipe, None, None, None)[:5]
-        if arguments := [argument for argument in arguments if argument is not type(value)]:
+        if arguments := [argument for argument in arguments or () if argument is not type(value)]:
             yield from self.visit(arguments, f"{path}.<arguments>")
         if isinstance(state, dict) and all(isinstance(name, str) for name in state):
             for name in sorted(state):

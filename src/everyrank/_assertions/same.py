@@ -47,7 +47,9 @@ def assert_same(
     """
     __tracebackhide__ = True
     require_rank("assert_same")
-    tolerance = Tolerance(*((0, 0) if rtol is None and atol is None else (rtol, atol)), equal_nan=True)
+    if rtol is None and atol is None:
+        rtol = atol = 0
+    tolerance = Tolerance(rtol, atol, equal_nan=True)
     ranks = _members(group)
     with own_calls():
         failure = _Comparison(value, group, ranks, tolerance).failure()

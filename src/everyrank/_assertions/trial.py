@@ -122,7 +122,7 @@ class Trial:
         finally:
             random.setstate(state)
 
-    def _backward(self, outputs: list[torch.Tensor], roots: list[torch.Tensor]) -> None:
+    def _backward(self, outputs: list[Any], roots: list[torch.Tensor]) -> None:
         outputs = [tensor for tensor in outputs if tensor.requires_grad]
         if not outputs:
             raise UsageError(

@@ -98,16 +98,20 @@ def wanted(files: Iterable[str]) -> bool:
 
 def warm() -> None:
     """Does once in a host what each process does before its first compile. Touches no device."""
+    from unittest import mock
+
     install()
     steps: list[Callable[[], object]] = [
         *(functools.partial(import_module, name) for name in _FIRST_COMPILE_IMPORTS),
         lambda: import_module("torch._inductor.codecache").torch_key(),
         lambda: import_module("torch._inductor.cpu_vec_isa").pick_vec_isa(),
     ]
-    for step in steps:
-        # The rank that needs this step will take it again, and report why it fails.
-        with suppress(Exception):
-            step()
+    # Where triton is installed, torch 2.6 starts workers and a thread as inductor is imported.
+    with mock.patch.dict(os.environ, TORCH_WARM_POOL="0"):
+        for step in steps:
+            # The rank that needs this step will take it again, and report why it fails.
+            with suppress(Exception):
+                step()
 
 
 def forget() -> None:
