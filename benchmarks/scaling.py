@@ -1,7 +1,7 @@
 """Times one test on the thread engine from 8 to 512 ranks, and prints Markdown. Run it on a quiet machine.
 
-Each size has a pytest of its own. The seconds are those of one test, from the end of a small one before it. The
-memory is the peak of the process that holds the ranks, torch included.
+Each size has a pytest of its own. The seconds are those of one test, from the end of the one before it.
+The memory is the peak of the process that holds the ranks, torch included.
 """
 
 import json
@@ -98,7 +98,7 @@ if __name__ == "__main__":
     if not all(size.isdigit() and int(size) in MESHES for size in sys.argv[1:]):
         sys.exit(f"usage: scaling.py [SIZE ...], with sizes from {', '.join(map(str, MESHES))}")
     print(
-        "| Ranks | Mesh | One all_reduce | DTensor on the mesh | Peak memory |\n| --- | --- | --- | --- | --- |"
+        "| Ranks | Mesh | One all_reduce | DTensor on the mesh | Peak memory |", "| --- " * 5 + "|", sep="\n"
     )
     for each in map(int, sys.argv[1:] or MESHES):
         print(row(each), flush=True)

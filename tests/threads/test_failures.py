@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -182,9 +183,10 @@ def test_a_failure_is_not_kept_waiting(stall):
 
 
 def in_a_thread(world):
-    from concurrent.futures import ThreadPoolExecutor
-
-    ThreadPoolExecutor().submit(dist.get_rank).result()
+    pool = ThreadPoolExecutor()
+    assert pool.submit(dist.get_rank).result() == world.rank
+    # Nobody looks at what became of it.
+    pool.submit(dist.barrier).exception()
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import copy
 import time
 from datetime import timedelta
+from time import sleep
 
 import pytest
 import torch
@@ -134,7 +135,7 @@ def test_polling_lets_the_others_run(world, tmp_path):
         time.sleep(0.01)
         (tmp_path / "flag").touch()
     while not (tmp_path / "flag").exists():
-        time.sleep(0.001)
+        sleep(0.001)
     work = dist.barrier(async_op=True)
     while not work.is_completed():
         pass

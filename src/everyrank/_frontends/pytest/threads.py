@@ -67,7 +67,7 @@ def _own_handler(shared: logging.Handler) -> logging.Handler:
 
 
 class _CatchingLogs:
-    """In place of pytest's, which also adds the handler to loggers that do not propagate. Those are shared."""
+    """In place of pytest's, which also adds the handler to the shared loggers that do not propagate."""
 
     relays: ClassVar[set[int]] = set()
     """The numbers of loggers at which those were last looked for."""

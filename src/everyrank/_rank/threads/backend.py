@@ -197,7 +197,10 @@ def _meet(rank: Rank, channel: Channel, place: int | None, timeout: timedelta | 
     ensemble = rank.ensemble
     rank.heed()
     seconds = timeout.total_seconds() if timeout and timeout.total_seconds() < PATIENCE else math.inf
-    call = Call("new_group", channel.group, ensemble.sites.here()[0], timeout=seconds)
+    site, call = ensemble.sites.of_group(), channel.birth
+    if call is None or call.site is not site or call.timeout != seconds:
+        # Shared where it can be: the checker keeps each rank's until all have made it.
+        call = channel.birth = Call("new_group", channel.group, site, timeout=seconds)
     number = -1 if channel.group.default else rank.issue(call)
     if place is not None:
         part = Part(rank, place, Request("new_group"), call)

@@ -151,7 +151,7 @@ class _Performance:
         ensemble.here.rank, belongings.here.belongings = rank, rank.belongings
         rank.resume()
         rank.queued_at = None
-        hooks.c10d_world.begin()
+        rank.tables = hooks.c10d_world.begin()
         process.separate(rank)
         joined = world.joined = world.World(rank.rank, spec.size, torch.device("cpu"), spec.backend)
         with line.reporting():
@@ -184,6 +184,8 @@ class _Performance:
         import torch
 
         matcher = self._ensemble.matcher
+        if rank.misuse is not None and rank.link.sound:
+            rank.link.report(rank.misuse)
         if rank.link.sound and not self._ensemble.stopping.is_set():
             for work in rank.unfinished:
                 if work.started and work not in rank.promised:
@@ -258,6 +260,9 @@ def separate_names(module: object, owner: object) -> None:
     assert own is not None
     if module is not None:
         own.namespace(module)
+        # `from time import sleep` ran before sleeping was made to give up the turn.
+        if getattr(module, "__dict__", {}).get("sleep") is getattr(time.sleep, "__wrapped__", time.sleep):
+            vars(module)["sleep"] = time.sleep
     if isinstance(owner, type):
         for base in owner.__mro__:
             if base.__module__.partition(".")[0] not in ("builtins", "unittest", "everyrank"):

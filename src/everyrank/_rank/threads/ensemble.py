@@ -147,6 +147,9 @@ class Rank(Strand):
         self.waiting = False
         """It is parked until a peer acts, as opposed to sleeping."""
         self.evicted = False
+        self.misuse: UsageError | None = None
+        self.tables: dict[str, Any] = {}
+        """Its share of torch's tables of groups."""
         self.ran = self.done = False
         self.result: bytes | None = None
         self.realm: Hashable = None
@@ -183,7 +186,10 @@ class Rank(Strand):
             real_sleep(seconds)
 
     def heed(self) -> None:
-        """Raises, once, if the ranks are being stopped."""
+        """Raises, once, if the ranks are being stopped, or one of this rank's threads was refused."""
+        if (error := self.misuse) is not None:
+            self.misuse = None
+            raise error
         if self.link.sound and self.link.stage <= Stage.CALL and self.ensemble.stopping.is_set():
             self.link.sound = False
             raise Stopped
@@ -281,8 +287,17 @@ class _Link(Link):
 
 def current_rank() -> Rank:
     if here.rank is None:
-        raise UsageError(
+        error = UsageError(
             "torch.distributed was used from a thread or a process that a rank had started. On the thread "
             "engine only the rank's own thread can: make the call there, or use another engine."
         )
+        if (parent := starter()) is not None:
+            # The thread may die of it unseen.
+            parent.misuse = error
+        raise error
     return here.rank
+
+
+def starter() -> Rank | None:
+    """The rank that this thread descends from."""
+    return getattr(threading.current_thread(), "everyrank_starter", None)

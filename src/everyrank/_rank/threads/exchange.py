@@ -99,6 +99,8 @@ class Channel:
     """One group, as all of its members share it."""
 
     group: Group
+    birth: Call | None = None
+    """The latest call that asked for this group."""
     _made: dict[int, int] = field(default_factory=dict)
     _gathering: dict[int, dict[int, Part]] = field(default_factory=dict)
     _sends: dict[tuple[int, int], dict[int, deque[Part]]] = field(default_factory=dict)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import os
 import sys
 import threading
@@ -20,7 +21,7 @@ from torch.distributed import device_mesh, distributed_c10d
 from everyrank._model.errors import UsageError
 from everyrank._rank import tap
 from everyrank._rank.threads import backend, belongings
-from everyrank._rank.threads.ensemble import NAP, current_rank, here
+from everyrank._rank.threads.ensemble import NAP, current_rank, here, starter
 
 _WORLD_TABLES = (
     *("pg_map", "pg_names", "pg_group_ranks", "pg_backend_config", "tags_to_pg", "pg_to_tag"),
@@ -33,13 +34,16 @@ class _World(threading.local):
 
     pg_config_info = distributed_c10d._World.pg_config_info
 
-    def begin(self) -> None:
+    def begin(self) -> dict[str, Any]:
         vars(self).update({name: {} for name in _WORLD_TABLES}, default_pg=None, group_count=0, comms=[])
+        return vars(self)
 
     def __getattr__(self, name: str) -> Any:
-        # A thread with no tables is not a rank. Saying "not initialised" would make it act as rank 0 of 1.
         if not vars(self) and not name.startswith("_"):
-            current_rank()
+            # Not a rank's own thread. To say "not initialised" would make it act as rank 0 of 1.
+            tables = (starter() or current_rank()).tables
+            if name in tables:
+                return tables[name]
         raise AttributeError(name)
 
 
@@ -58,6 +62,8 @@ def install() -> None:
     device_mesh.DeviceMesh._thread_id = property(_mesh_owner, lambda *_: None)  # type: ignore[assignment]
     _wrap(sys.modules["torch.distributed.rendezvous"], "_create_c10d_store", _create_store)
     _wrap(tap, "listen", _listen)
+    _wrap(logging.StreamHandler, "emit", _emit)
+    _tag_threads()
     _wrap(time, "sleep", _sleep)
     _wrap(torch._C.Future, "wait", _wait_for_future)
     _wrap(torch._C.Future, "done", _poll_future)
@@ -80,6 +86,31 @@ def _wrap(owner: Any, name: str, hook: Callable[..., Any]) -> None:
         return hook(original, *arguments, **named) if here.rank else original(*arguments, **named)
 
     setattr(owner, name, wrapper)
+
+
+def _tag_threads() -> None:
+    start = threading.Thread.start
+
+    @functools.wraps(start)
+    def tagged(thread: Any) -> None:
+        thread.everyrank_starter = here.rank or starter()
+        start(thread)
+
+    threading.Thread.start = tagged  # type: ignore[method-assign,assignment]
+
+
+def _emit(emit: Callable[..., None], handler: Any, record: logging.LogRecord) -> None:
+    """A handler keeps the stream that it was made with, which is the carrier's or another rank's."""
+    kept = handler.stream
+    try:
+        own = {1: sys.__stdout__, 2: sys.__stderr__}[kept.fileno()]
+        handler.stream = own
+    except (AttributeError, KeyError, OSError, ValueError):
+        return emit(handler, record)
+    try:
+        return emit(handler, record)
+    finally:
+        handler.stream = kept
 
 
 def _disown() -> None:
