@@ -52,7 +52,7 @@ def test_imports_point_down(box):
 
 def test_who_knows_what():
     assert all(name.startswith("_frontends/pytest/") for name in importers("pytest."))
-    assert importers("_pytest.") == ["_frontends/pytest/private.py"]
+    assert importers("_pytest.") == ["_frontends/pytest/private.py", "_frontends/pytest/threads.py"]
     assert not [
         name for name in importers("torch.") if name.startswith(("_checker", "_model", "_ci", "_report"))
     ]

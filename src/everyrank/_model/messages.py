@@ -149,4 +149,5 @@ class OwnFault:
 class Done:
     token: str
     result: bytes | None
-    has_children: bool
+    tidy: bool
+    """The rank has let go of everything, so nobody need wait for its process to end."""

@@ -39,6 +39,7 @@ def follow(case: Any, link: Link) -> None:
         step(lambda: call(method if awaits and inspect.iscoroutinefunction(method) else must_run(method)))
         link.enter(Stage.TEARDOWN)
 
+    case._addUnexpectedSuccess = lambda result: result.addSuccess(case)
     case._callSetUp = lambda: step(set_up)
     case._callTestMethod = call_test
     case._callTearDown = lambda: step(tear_down)

@@ -23,7 +23,7 @@ _LONGEST_DETAILS = 64 * 1024
 _TRANSPORT = re.compile(r"gloo|nccl|c10d|TCPStore|tensorpipe", re.IGNORECASE)
 _GONE = re.compile(
     r"closed by (remote )?peer|reset by peer|broken pipe|connection refused|socket closed|pair closure"
-    r"|remote process exited|Connection was likely closed|eof: end of file",
+    r"|remote process exited|Connection was likely closed|\beof(: end of file| \(this error)",
     re.IGNORECASE,
 )
 

@@ -45,12 +45,6 @@ def serve(channel: socket.socket, calls: socket.socket, stacks: int) -> NoReturn
         with suppress(OSError):
             wire.send(channel, OwnFault(traceback.format_exc()))
     finally:
-        if system.LINUX:
-            # The kernel frees a process's memory first and its ports and locks last. The supervisor starts
-            # the next job when the channel closes, so close that after everything else.
-            os.closerange(3, channel.fileno())
-            os.closerange(channel.fileno() + 1, 1 << 20)
-            os.close(channel.fileno())
         os._exit(code)
 
 
@@ -89,6 +83,7 @@ class _Rank:
         self._calls = calls
         self._environment = dict(os.environ)
         self._directory = ""
+        self._inherited = system.descriptors()
         self._meetings: Counter[int] = Counter()
         self._last_run: Job | None = None
 
@@ -123,7 +118,7 @@ class _Rank:
         if measurement:
             line.send(coverage.finish(measurement))
         system.flush_output()
-        line.send(Done(assignment.token, result, system.has_children()))
+        line.send(Done(assignment.token, result, system.holds_nothing_but(self._inherited)))
         return kept
 
     def _adopt(self, assignment: Assignment) -> None:

@@ -39,14 +39,19 @@ def adopt_orphans() -> None:
         _libc().prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def has_children() -> bool:
+def descriptors() -> set[str]:
+    return set(os.listdir("/proc/self/fd")) if LINUX else set()
+
+
+def holds_nothing_but(inherited: set[str]) -> bool:
+    """Whether this process has no child, port, lock or file that a test after it could run into."""
     if not LINUX:
-        return True
+        return False
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:
-        return False
-    return True
+        return descriptors() <= inherited
+    return False
 
 
 def flush_output() -> None:

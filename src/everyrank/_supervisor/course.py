@@ -33,7 +33,7 @@ class Seat(Record):
     waiting: bool = False
     """At the gate of its stage."""
     condition: object = None
-    has_children: bool = False
+    tidy: bool = False
     gone: bool = False
     """Nothing more will be heard from it."""
 

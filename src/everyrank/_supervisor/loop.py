@@ -152,8 +152,6 @@ class _Loop:
         received, still_open = line.receive()
         for message in received:
             self._handle(seat, line, message)
-        if not still_open and seat.done:
-            seat.gone = True
         return still_open
 
     def _handle(self, seat: Seat, line: Line, message: object) -> None:
@@ -212,9 +210,8 @@ class _Loop:
             )
 
     def _done(self, seat: Seat, message: messages.Done) -> None:
-        seat.done, seat.has_children = True, message.has_children
-        # A child may hold the channel open.
-        seat.gone = bool(self._kept) or message.has_children
+        seat.done = seat.gone = True
+        seat.tidy = message.tidy
         if message.result is not None:
             try:
                 seat.result = pickle.loads(message.result)
@@ -229,12 +226,13 @@ class _Loop:
             line.process.kill_group()
         self._listen(seat, line)
         line.read_pipes()
-        if not (seat.done or seat.gone or seat.excused):
+        if not (seat.gone or seat.excused):
             summary, details = (
                 system.describe_exit(code, line.process.lost_with),
                 stacks.tidy(line.take_dump()),
             )
-            stage = seat.stage or Stage.IMPORT
+            # At a gate, the next stage has not begun.
+            stage = Stage((seat.stage or Stage.IMPORT) - seat.waiting)
             self._trouble(
                 seat, "death", Outcome(seat.rank, Status.CRASHED, stage, summary, details, None, code)
             )
@@ -279,7 +277,7 @@ class _Loop:
 
     def _time_out(self, what: str) -> None:
         course = self._course
-        stuck = [seat for seat in course.live() if not seat.waiting and not seat.done]
+        stuck = [seat for seat in course.live() if not seat.waiting]
         frozen = [seat for seat in stuck if self._lines[seat.rank].process.frozen()]
         dumps = self._dump_stacks([seat.rank for seat in stuck], thaw=True)
         # Who is not waiting for the others is the likelier cause.
@@ -309,6 +307,8 @@ class _Loop:
         seats = self._course.seats
         self._read_calls()
         self._watch.close()
+        if self._watch.blind:
+            self._audience.tell(f"everyrank: checking is off: {self._watch.blind}")
         for seat in seats:
             seat.stdout, seat.stderr = self._lines[seat.rank].finish()
         verdict = decide(seats, self._watch.findings, fatal=self._watch.fatal, require=self._spec.require)
@@ -325,7 +325,7 @@ class _Loop:
             inexcusable=verdict.inexcusable or self._own_fault or misused,
             seconds={Stage.CALL: end - start, Stage.TEARDOWN: now - end},
         )
-        tidy = all(seat.done and not seat.has_children for seat in seats)
+        tidy = all(seat.tidy for seat in seats)
         kept = bool(self._kept) and all(seat.done for seat in seats)
         return Ending(verdict, kept, tidy, frozenset(self._fired), self._restart_all)
 

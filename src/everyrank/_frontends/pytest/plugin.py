@@ -5,6 +5,7 @@ Every project that has everyrank installed pays for this module, so it imports l
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any
@@ -52,6 +53,10 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
 def lookout(config: pytest.Config) -> Lookout:
     if LOOKOUT not in config.stash:
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            from everyrank._frontends.pytest import cluster
+
+            cluster.register(config)
         config.stash[LOOKOUT] = Lookout()
         config.add_cleanup(config.stash[LOOKOUT].close)
     return config.stash[LOOKOUT]

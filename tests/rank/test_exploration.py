@@ -1,0 +1,68 @@
+import re
+
+import pytest
+from support.project import Project
+from support.races import RACES
+
+import everyrank
+from everyrank._rank.meddling import held_ranks
+
+
+def attempt(race, folder, schedule, fixed):
+    (folder := folder / str(schedule)).mkdir()
+    everyrank.run(race, 3, args=(folder, fixed), schedule=schedule)
+
+
+@pytest.mark.parametrize("race", RACES)
+def test_a_race_is_found_within_20_schedules(race, tmp_path):
+    with pytest.raises(everyrank.RankFailedError):
+        for schedule in range(1, 21):
+            attempt(race, tmp_path, schedule, fixed=False)
+
+
+@pytest.mark.parametrize("race", RACES)
+def test_its_corrected_twin_passes(race, tmp_path):
+    for schedule in range(1, 5):
+        attempt(race, tmp_path, schedule, fixed=True)
+
+
+@pytest.mark.parametrize("size", [2, 3, 8])
+def test_every_rank_is_held_and_never_all_at_once(size):
+    held = [held_ranks(schedule, size) for schedule in range(1, 21)]
+    assert set().union(*held) == set(range(size))
+    assert all(0 < len(ranks) < size for ranks in held)
+
+
+def test_holds_do_not_count_against_the_timeout():
+    def body(world):
+        for source in range(8):
+            # Each is a place of its own, and so gets a hold of its own.
+            exec(compile("import torch.distributed as d; d.barrier()", f"place{source}.py", "exec"))
+
+    assert everyrank.run(body, 2, schedule=9, timeout=3) == [None, None]
+
+
+def test_the_flag_finds_the_race_and_says_how_to_repeat_it(tmp_path):
+    tests = """
+    import pytest, torch.distributed as dist
+    pytestmark = pytest.mark.ranks(2)
+
+    def test_correct(world, tmp_path):
+        (tmp_path / str(world.rank)).mkdir()
+        with open("hashes", "a") as log:
+            print(world.rank, hash("text"), file=log)
+
+    def test_race(world, tmp_path):
+        dist.barrier()
+        if world.rank == 0:
+            (tmp_path / "file").touch()
+        assert (tmp_path / "file").exists()
+    """
+    project = Project(tmp_path, test_it=tests)
+    run = project.pytest("--ranks-explore=5")
+    run.expect("test_correct[ranks2]", "passed")
+    hashes = (tmp_path / "hashes").read_text().split()[1::2]
+    assert len(hashes) == 10 and hashes[0] == hashes[1] and hashes[8] != hashes[9]
+    text = run.expect("test_race[ranks2]", "failed", "Held back: rank 0, ", "barrier at test_it.py:").text
+    selector, flag = re.search(r'Repeat with: pytest "(.*)" (--ranks-schedule=\d+)', text).groups()
+    project.pytest(selector, flag).expect("test_race[ranks2]", "failed", flag)
