@@ -8,14 +8,17 @@ from time import sleep
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor import DTensor as DT
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.functional import normalize
 from torch.nn.parallel import DistributedDataParallel
 
 pytestmark = pytest.mark.ranks(4, engine="thread", check="strict", timeout=120)
@@ -67,6 +70,26 @@ def test_fsdp_with_tensor_parallelism(world):
     train(model, batches[world.rank // 2])
     train(alone, batches)
     assert_same_weights(model, alone)
+
+
+def test_a_pipeline(world):
+    torch.manual_seed(0)
+    alone, batch = nn.Sequential(*(nn.Linear(3, 3) for _ in range(world.size))), torch.randn(8, 3)
+    layer = copy.deepcopy(alone[world.rank])
+    stage = PipelineStage(layer, world.rank, world.size, world.device)
+    Schedule1F1B(stage, 4, lambda output, _: output.sum()).step(*[batch][world.rank :], target=batch)
+    alone(batch).sum().backward()
+    # Whether a schedule averages over its microbatches depends on torch's version.
+    torch.testing.assert_close(*(normalize(each.weight.grad) for each in (layer, alone[world.rank])))
+
+
+def test_each_reduce_op_arrives(world):
+    value = torch.tensor([world.rank + 1.0])
+    assert functional.all_reduce(value, "max", world.group) == 4
+    assert functional.reduce_scatter_tensor(value.repeat(4), "min", 0, world.group) == 1
+    dist.reduce(value, 0, dist.ReduceOp.PRODUCT)
+    world.group.allreduce([value], dist.ReduceOp.MAX).wait()
+    assert value == 24
 
 
 def test_no_rank_gets_the_cached_plan_of_another(world):

@@ -98,7 +98,8 @@ class _Hearing:
         if known := record.incidents.get(trouble.serial):
             known.outcome = replace(known.outcome, details=trouble.outcome.details)
         else:
-            outcome = replace(trouble.outcome, exception=trouble.error and exceptions.unpack(trouble.error))
+            error = None if trouble.error is None else exceptions.unpack(trouble.error)
+            outcome = replace(trouble.outcome, exception=error)
             record.incidents[trouble.serial] = Incident(outcome, next(self._order), late)
 
     def conclude(self, carrier: Verdict, black_box: bytes) -> Verdict:

@@ -19,6 +19,7 @@ from _pytest.monkeypatch import derive_importpath
 
 from everyrank._frontends.pytest import private
 from everyrank._model.errors import UsageError
+from everyrank._model.outcomes import Stage
 from everyrank._rank import exceptions
 from everyrank._rank.threads.belongings import Belongings, here
 from everyrank._rank.threads.carrier import separate_names
@@ -42,7 +43,7 @@ def separate(plugin: object, item: pytest.Function) -> None:
         vars(item).pop("_instance", None)
         vars(item).pop("_obj", None)
     private.set_parameters(item, {name: _unshared(value) for name, value in private.parameters(item).items()})
-    item._repr_failure_py = functools.partial(_render, item._repr_failure_py)  # type: ignore[method-assign]
+    vars(item)["_repr_failure_py"] = functools.partial(_render, item._repr_failure_py)
     separate_names(item.module, item.cls)
     for name in ("_reprcompare", "_assertion_pass", "_config"):
         own.attribute(assertion, name)
@@ -128,7 +129,7 @@ def _unshared(value: Any) -> Any:
 def _render(
     render: Callable[..., object], excinfo: pytest.ExceptionInfo[BaseException], **how: Any
 ) -> object:
-    origin = exceptions.describe(excinfo.value, 0, exceptions.Stage.CALL, "").origin
+    origin = exceptions.describe(excinfo.value, 0, Stage.CALL, "").origin
     _rendered[origin] += 1
     return render(excinfo, **how) if _rendered[origin] <= _MOST_RENDERED else exceptions.render(excinfo.value)
 

@@ -21,11 +21,16 @@ from torch.distributed import distributed_c10d
 
 from everyrank._checker.calls import PATIENCE, UNCHECKED, Call, Group
 from everyrank._model.errors import UsageError
+from everyrank._rank import torch_private
 from everyrank._rank.threads.ensemble import Rank, current_rank, here
 from everyrank._rank.threads.exchange import Channel, Part
 from everyrank._rank.threads.operators import READERS, Place, Request
 from everyrank._rank.threads.work import MemoryWork
 
+_REDUCING_METHODS = (
+    *("allreduce", "allreduce_coalesced", "reduce"),
+    *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_tensor_coalesced"),
+)
 _libraries: list[object] = []
 
 
@@ -33,10 +38,12 @@ class MemoryGroup(dist.ProcessGroup):
     """Has as much of `ProcessGroupGloo`'s face as torch uses when it makes and describes a group."""
 
     channel: Channel | None = None
+    reduce_op: int
+    """Of the call that is being made, where torch's dispatcher does not tell."""
     _device_types = (torch.device("cpu"),)  # type: ignore[assignment]
 
     def __init__(self, store: Any, rank: int, size: int, timeout: timedelta = timedelta(minutes=30)) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg,arg-type]
+        super().__init__(rank, size)  # type: ignore[call-arg]
         self.place = Place(rank, size)
         self.options: Any = SimpleNamespace(_timeout=timeout)
         self._name = self._description = ""
@@ -73,24 +80,42 @@ class MemoryGroup(dist.ProcessGroup):
         pass
 
 
+def _noting_reduce_op(name: str) -> Callable[..., Any]:
+    inherited = getattr(dist.ProcessGroup, name)
+
+    def method(self: MemoryGroup, *arguments: Any, **named: Any) -> Any:
+        given = (getattr(each, "reduceOp", each) for each in (*arguments, *named.values()))
+        kinds = (each.op if type(each) is dist.ReduceOp else each for each in given)
+        self.reduce_op = next((each.value for each in kinds if type(each) is dist.ReduceOp.RedOpType), 0)
+        return inherited(self, *arguments, **named)
+
+    # pybind11 knows a call from an override to its base by the name of the calling function.
+    method.__code__ = method.__code__.replace(co_name=name)
+    return method
+
+
 def install() -> None:
     """For the rest of this process's life."""
+    if torch.__version__ < "2.11":
+        for name in _REDUCING_METHODS:
+            setattr(MemoryGroup, name, _noting_reduce_op(name))
     c10d: Any = distributed_c10d
     c10d.ProcessGroupGloo = MemoryGroup
     c10d._new_process_group_helper = partial(_make_group, c10d._new_process_group_helper)
-    library = torch.library.Library("c10d", "IMPL")  # type: ignore[no-untyped-call]
+    library = torch.library.Library("c10d", "IMPL")
     _libraries.append(library)
     with warnings.catch_warnings():
         # torch warns that a kernel is replaced.
         warnings.simplefilter("ignore")
         for name, read in READERS.items():
             for key in ("CPU", "SparseCPU") if name == "allreduce_" else ("CPU",):
-                library.impl(name, _kernel(name, read), key)  # type: ignore[no-untyped-call]
+                library.impl(name, _kernel(name, read), key)
 
 
 def _kernel(name: str, read: Callable[..., Request]) -> Callable[..., object]:
     schema = getattr(torch.ops.c10d, name).default._schema
-    at = [argument.name for argument in schema.arguments].index("process_group")
+    names = [argument.name for argument in schema.arguments]
+    at, reduces = names.index("process_group"), "reduce_op" in names
     results = len(schema.returns)
 
     def kernel(*arguments: Any) -> object:
@@ -101,7 +126,11 @@ def _kernel(name: str, read: Callable[..., Request]) -> Callable[..., object]:
                 f"The thread engine has only its own stand-in for gloo, and this group is {group.name()!r}. "
                 "Use another engine."
             )
-        request = read(*arguments[:at], group.place, *arguments[at + 1 :])
+        rest = list(arguments[at + 1 :])
+        if reduces:
+            number = torch_private.reduce_op_number(rest[0], None)
+            rest[0] = torch_private.reduce_op_name(group.reduce_op if number is None else number)
+        request = read(*arguments[:at], group.place, *rest)
         if not results:
             # Only monitored_barrier, which waits by itself.
             _start(group, request, arguments[at + 2] / 1000).wait()
@@ -166,7 +195,7 @@ def _make_group(
         rank.realm = _realm(rank, store, size) if ours else None
         if ours and size == len(ensemble.ranks):
             epoch = ensemble.epochs.setdefault(rank.realm, len(ensemble.epochs))
-            ensemble.matcher.joined(rank.rank, epoch, place, size)
+            ensemble.matcher.joined(rank.rank, epoch, group.place.rank, size)
     key = rank.realm, name, tuple(members)
     if key not in ensemble.channels:
         epoch = ensemble.epochs.get(rank.realm, UNCHECKED)

@@ -119,7 +119,7 @@ def _disown() -> None:
 
 
 def _mesh_owner(_: object) -> int | None:
-    return here.rank and here.rank.serial
+    return None if here.rank is None else here.rank.serial
 
 
 def _create_store(_: object, host: str, port: int, rank: int, size: int, timeout: timedelta, *__: Any) -> Any:

@@ -1,6 +1,7 @@
 """Reads the arguments of each `c10d` operator, and refuses what no backend could carry out.
 
-Each function has its operator's name, and takes its arguments with a `Place` for the group.
+Each function has its operator's name, and takes its arguments with a `Place` for the group and a name for the
+reduce op.
 """
 
 from __future__ import annotations
@@ -9,11 +10,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.distributed import ReduceOp
 
 from everyrank._rank.threads.movement import COMBINE, Share
-
-_REDUCE_OPS = {int(value): name for name, value in ReduceOp.RedOpType.__members__.items()}
 
 
 class Place(NamedTuple):
@@ -61,8 +59,7 @@ def _member(rank: int, place: Place) -> int:
     return rank
 
 
-def _reducing(op: Any, tensors: Sequence[Tensor]) -> str:
-    name = _REDUCE_OPS[op.op()]
+def _reducing(name: str, tensors: Sequence[Tensor]) -> str:
     _require(name in COMBINE, f"it has no ReduceOp.{name}")
     for tensor in tensors:
         exact = not (tensor.is_floating_point() or tensor.is_complex())
@@ -96,19 +93,19 @@ def broadcast_(tensors: list[Tensor], place: Place, root: int, which: int, *_: o
 
 
 @_reads
-def allreduce_(tensors: list[Tensor], place: Place, op: Any, *_: object) -> Request:
+def allreduce_(tensors: list[Tensor], place: Place, op: str, *_: object) -> Request:
     shares = [Share(tensors, [tensor]) for tensor in _alike(tensors)]
     return Request("all_reduce", shares, tensors, _reducing(op, tensors))
 
 
 @_reads
-def allreduce_coalesced_(tensors: list[Tensor], place: Place, op: Any, *_: object) -> Request:
+def allreduce_coalesced_(tensors: list[Tensor], place: Place, op: str, *_: object) -> Request:
     shares = [Share([tensor], [tensor]) for tensor in tensors]
     return Request("all_reduce", shares, tensors, _reducing(op, tensors))
 
 
 @_reads
-def reduce_(tensors: list[Tensor], place: Place, op: Any, root: int, *_: object) -> Request:
+def reduce_(tensors: list[Tensor], place: Place, op: str, root: int, *_: object) -> Request:
     share = Share([_one(tensors)], tensors if _member(root, place) == place.rank else ())
     return Request("reduce", [share], tensors, _reducing(op, tensors), root)
 
@@ -164,20 +161,20 @@ def scatter_(
 
 @_reads
 def reduce_scatter_(
-    outputs: list[Tensor], inputs: list[list[Tensor]], place: Place, op: Any, *_: object
+    outputs: list[Tensor], inputs: list[list[Tensor]], place: Place, op: str, *_: object
 ) -> Request:
     share = Share(_pieces(_one(inputs), _one(outputs), place), outputs)
     return Request("reduce_scatter", [share], outputs, _reducing(op, outputs))
 
 
 @_reads
-def _reduce_scatter_base_(own: Tensor, whole: Tensor, place: Place, op: Any, *_: object) -> Request:
+def _reduce_scatter_base_(own: Tensor, whole: Tensor, place: Place, op: str, *_: object) -> Request:
     return reduce_scatter_tensor_coalesced_([own], [whole], place, op)
 
 
 @_reads
 def reduce_scatter_tensor_coalesced_(
-    outputs: list[Tensor], inputs: list[Tensor], place: Place, op: Any, *_: object
+    outputs: list[Tensor], inputs: list[Tensor], place: Place, op: str, *_: object
 ) -> Request:
     shares = [Share(_whole(whole, own, place), [own]) for own, whole in zip(outputs, inputs, strict=True)]
     return Request("reduce_scatter", shares, outputs, _reducing(op, outputs))

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from everyrank._checker.calls import PATIENCE, POINT_TO_POINT, Call
+from everyrank._rank import torch_private
 from everyrank._rank.threads import movement
 from everyrank._rank.threads.ensemble import NAP, Rank, current_rank
 from everyrank._rank.threads.exchange import Channel, Meeting, Part
@@ -145,7 +146,7 @@ class MemoryWork(dist.Work):
                 return future
             self._rank.promised[self] = None
         # DDP waits for its futures in C++, where a rank cannot give up its turn.
-        if torch._C._current_graph_task_id() != -1:
+        if torch_private.backward_pass() is not None:
             self.wait()
         return future
 
