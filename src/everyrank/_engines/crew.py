@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import secrets
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 
 from everyrank import _platform
+from everyrank._engines.cluster.launch import OUR_RUNS
 from everyrank._engines.fork import hash_seed, shared_hash_seed
 from everyrank._engines.process import Engine, RankProcess
 from everyrank._model.spec import WorldSpec
@@ -32,19 +33,38 @@ class Crew:
 
     @classmethod
     def start(cls, spec: WorldSpec, engine: Engine) -> Crew:
+        # An engine that spans machines has more to arrange than processes.
+        if (muster := getattr(engine, "muster", None)) is not None:
+            crew: Crew = muster(spec)
+            return crew
         with ExitStack() as held:
-            reservation = held.enter_context(_platform.reserve(spec))
-            store = _LOOPBACK, _serve_store(held)
-            run_id = secrets.token_hex(8)
+            store, run_id = serve_store(_LOOPBACK, held), new_run_id()
+            told = [
+                rank_variables(rank, spec.size, spec.local_size, store, run_id) for rank in range(spec.size)
+            ]
+            crew = cls.on_this_machine(spec, engine, store, told)
+            crew._held.push(held.pop_all())
+            return crew
+
+    @classmethod
+    def on_this_machine(
+        cls,
+        spec: WorldSpec,
+        engine: Engine,
+        store: tuple[str, int],
+        told: Sequence[Mapping[str, str]],
+        network: Mapping[str, str] | None = None,
+    ) -> Crew:
+        """`told` has torchrun's variables for each rank. With `network`, the world has ranks elsewhere too."""
+        with ExitStack() as held:
+            reservation = held.enter_context(_platform.reserve(spec, loopback=network is None))
             shared = {
                 "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),
+                **(network or {}),
                 **reservation.env,
                 **spec.env,
             }
-            variables = [
-                {**shared, **rank_variables(rank, spec.size, spec.local_size, store, run_id)}
-                for rank in range(spec.size)
-            ]
+            variables = [{**shared, **own} for own in told]
             at_start = [
                 {**os.environ, **own, "PYTHONHASHSEED": hash_seed(spec, rank) or shared_hash_seed(spec)}
                 for rank, own in enumerate(variables)
@@ -79,17 +99,22 @@ class Crew:
             self._held.close()
 
 
-def _serve_store(held: ExitStack) -> int:
-    """Each world has a store of its own, on a socket that is never released in between. Returns its port."""
+def new_run_id() -> str:
+    return OUR_RUNS + secrets.token_hex(8)
+
+
+def serve_store(address: str, held: ExitStack) -> tuple[str, int]:
+    """Each world has a store of its own, on a socket that is never released in between."""
     import torch
     import torch.distributed as dist
 
-    with socket.create_server((_LOOPBACK, 0), backlog=1024) as listener:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    with socket.create_server((address, 0), family=family, backlog=1024) as listener:
         port: int = listener.getsockname()[1]
         # The store closes the descriptor.
         serve = partial(
             dist.TCPStore,
-            _LOOPBACK,
+            address,
             port,
             is_master=True,
             wait_for_workers=False,
@@ -102,4 +127,4 @@ def _serve_store(held: ExitStack) -> int:
         # This build lacks it.
         servers = [serve(use_libuv=False)]
     held.callback(servers.clear)
-    return port
+    return address, port

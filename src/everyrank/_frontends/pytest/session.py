@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import TYPE_CHECKING
 
 import pytest
 
@@ -24,10 +25,17 @@ from everyrank._rank import system
 from everyrank._report.verdict import render
 from everyrank._supervisor.jobs import Runner
 
+if TYPE_CHECKING:
+    from everyrank._frontends.pytest.cluster import Member
+
 
 @contextmanager
 def ranks_session(session: pytest.Session) -> Iterator[None]:
     config = session.config
+    member: Member | None = config.pluginmanager.get_plugin("everyrank-cluster")
+    if member is not None and not member.starts_ranks:
+        yield
+        return
     chosen = settings.of(config)
     recipe = Recipe.of(config)
     ranked = [item for item in session.items if RANKED in item.stash]
@@ -41,7 +49,9 @@ def ranks_session(session: pytest.Session) -> Iterator[None]:
     hazards = lookout(config).hazards(chosen.allowed_readers)
     first = _fork_host(session, ranked, hazards)
     dispatcher = Dispatcher(session, recipe)
-    runner = dispatcher.runner = Runner(Engines(warm_up_for, dispatcher.tell, hazards, first))
+    make = partial(Engines, warm_up_for, hazards=hazards, first=first)
+    engines = make(dispatcher.tell) if member is None else member.engines(make, dispatcher.tell, recipe)
+    runner = dispatcher.runner = Runner(engines)
     config.pluginmanager.register(dispatcher, "everyrank-dispatcher")
     lent = ambient.Ambient(runner, chosen.defaults, dispatcher.tell, chosen.trace)
     ambient.lenders.append((os.getpid(), lent))

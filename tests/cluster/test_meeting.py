@@ -1,0 +1,152 @@
+"""The secret, the door and the signed frames, on loopback."""
+
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import replace
+
+import pytest
+import torch.distributed as dist
+
+from everyrank import UsageError
+from everyrank._engines.cluster import link, meeting
+from everyrank._engines.cluster.launch import Launch, under_torchrun
+from everyrank._engines.cluster.link import Kind
+from everyrank._engines.cluster.roll import Hello
+from everyrank._engines.crew import new_run_id
+from everyrank._model.variables import rank_variables
+
+SECRET = b"s" * 16
+HELLO = Hello(1, 1, "beta", 1, serves=True)
+
+
+@pytest.fixture
+def held():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def later(held):
+    return held.enter_context(ThreadPoolExecutor()).submit
+
+
+@pytest.fixture
+def listener(held):
+    return held.enter_context(socket.create_server(("127.0.0.1", 0), backlog=512))
+
+
+@pytest.fixture
+def connect(held, listener):
+    return lambda: held.enter_context(socket.create_connection(listener.getsockname(), 60))
+
+
+@pytest.fixture
+def door(held, listener):
+    return held.enter_context(meeting.Door(listener, SECRET))
+
+
+@pytest.fixture
+def ends(held, door, connect, later):
+    entering = later(link.enter, connect(), SECRET)
+    leader = door.next(time.monotonic() + 60)
+    held.callback(leader.close)
+    return leader, entering.result()
+
+
+@pytest.fixture
+def launches():
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False, use_libuv=False)
+    told = (rank_variables(rank, 2, 1, ("127.0.0.1", store.port), "none") for rank in (0, 1))
+    yield [Launch.read({**one, "EVERYRANK_SECRET": SECRET.decode()}) for one in told]
+
+
+def test_a_crowd_of_outsiders_keeps_nobody_out(door, connect, later):
+    for words in [b"", b"slow", b"\xff" * 1000] * 100:
+        connect().sendall(words)
+    entering = later(link.enter, connect(), SECRET)
+    admitted = door.next(time.monotonic() + 60)
+    entering.result().send(Kind.HELLO, 7, b"it is me")
+    assert admitted.receive() == (Kind.HELLO, 7, b"it is me")
+    assert door.refused >= 99
+    admitted.close()
+
+
+def test_an_answer_is_good_for_one_challenge(door, connect, later):
+    admitting = later(door.next, time.monotonic() + 60)
+    first, second = connect(), connect()
+    asked = first.recv(100)
+    second.recv(100)
+    second.sendall(b"n" * 32 + link._sign(SECRET, b"follower's proof", asked + b"n" * 32))
+    assert second.recv(100) == bytes(32)
+    first.sendall(b"n" * 32 + link._sign(SECRET, b"follower's proof", asked + b"n" * 32))
+    admitted = admitting.result()
+    assert admitted.socket.getpeername() == first.getsockname()
+    admitted.close()
+
+
+def test_a_leader_must_prove_the_secret_too(held, listener, connect, later):
+    entering = later(link.enter, connect(), SECRET)
+    impostor = held.enter_context(listener.accept()[0])
+    impostor.sendall(link.challenge())
+    impostor.sendall(impostor.recv(64, socket.MSG_WAITALL)[32:])
+    with pytest.raises(link.Refused):
+        entering.result()
+
+
+@pytest.mark.parametrize("at", [0, 4, 5, 20, 46, -1, "repeated", "reflected"])
+def test_frames_cannot_be_changed_on_the_way(ends, at):
+    leader, follower = ends
+    leader.send(Kind.REQUEST, 1, b"body")
+    frame = bytearray(follower.socket.recv(13 + 32 + 4 + 32, socket.MSG_WAITALL))
+    if at == "reflected":
+        leader, follower = follower, leader
+    elif at == "repeated":
+        leader.socket.sendall(frame)
+        assert follower.receive() == (Kind.REQUEST, 1, b"body")
+    else:
+        frame[at] ^= 1
+    leader.socket.sendall(frame)
+    with pytest.raises(ConnectionError, match="altered"):
+        follower.receive()
+
+
+def test_the_port_of_an_earlier_run_is_passed_over(launches, later, held):
+    closed = held.enter_context(socket.socket())
+    closed.bind(("127.0.0.1", 0))
+    meeting._store(launches[0]).set("everyrank/leader", f"{closed.getsockname()[1]} old")
+    with pytest.raises(UsageError, match=r"Node 0 could not be reached within 0\.5 s: 127\.0\.0\.1, port"):
+        meeting.join(replace(launches[1], join_seconds=0.5), HELLO)
+    joining, joined = later(meeting.join, launches[1], HELLO), []
+    meeting.gather(launches[0], joined)
+    held.callback(joining.result().close)
+    held.callback(joined[0][1].close)
+    assert [hello for hello, _ in joined] == [HELLO]
+
+
+def test_both_ends_name_a_wrong_secret(launches, later):
+    joining = later(meeting.join, replace(launches[1], secret=b"t" * 16), HELLO)
+    with pytest.raises(UsageError, match=r"Node 1 did not join within 3 s\. .*another secret"):
+        meeting.gather(replace(launches[0], join_seconds=3), [])
+    with pytest.raises(UsageError, match=r"Node 0 has another EVERYRANK_SECRET than node 1 \(beta\)"):
+        joining.result()
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"EVERYRANK_SECRET": "short"}, "at least 16 characters"),
+        ({"GROUP_RANK": ""}, "GROUP_RANK is ''"),
+        *(({"EVERYRANK_JOIN_SECONDS": bad}, "positive number") for bad in ("soon", "0", "nan", "inf")),
+    ],
+)
+def test_bad_variables(change, words):
+    told = {**rank_variables(0, 2, 1, ("a", 1), "none"), "EVERYRANK_SECRET": "s" * 16}
+    with pytest.raises(UsageError, match=words):
+        Launch.read({**told, **change})
+
+
+def test_our_own_ranks_are_no_nodes():
+    told = [{}, {"TORCHELASTIC_RUN_ID": new_run_id()}, {"TORCHELASTIC_RUN_ID": "none"}]
+    assert list(map(under_torchrun, told)) == [False, False, True]
