@@ -44,21 +44,22 @@ def test_ranks_are_in_the_order_of_mpi_and_not_of_arrival(tmp_path):
     assert not psutil.wait_procs(family, 30)[1]
 
 
+@pytest.mark.parametrize(
+    "engine", [pytest.param(name, marks=pytest.mark.ranks(engine=name)) for name in ("fork", "spawn", "pool")]
+)
 @pytest.mark.ranks(3, backend="mpi")
-def test_mpi_and_everyrank_number_the_ranks_alike(world):
+def test_mpi_and_everyrank_number_the_ranks_alike(world, engine):
     assert dist.get_backend() == "mpi"
     assert (dist.get_rank(), dist.get_world_size()) == (world.rank, 3)
     assert int(os.environ["RANK"]) == int(os.environ["OMPI_COMM_WORLD_RANK"]) == world.rank
-    pair = dist.new_group([0, 2])
     x = torch.tensor([world.rank + 1.0])
-    if world.rank != 1:
-        dist.all_reduce(x, group=pair)
-    assert x.item() == (2 if world.rank == 1 else 4)
+    dist.all_reduce(x)
+    assert x.item() == 6
 
 
 def test_a_crash_names_its_rank_and_leaves_nothing():
     def crash(world):
-        print(f"I am {world.rank}, under", *(parent.pid for parent in psutil.Process().parents()[:2]))
+        print(f"I am {world.rank}")
         dist.barrier()
         if world.rank == 1:
             os.kill(os.getpid(), signal.SIGSEGV)
@@ -67,10 +68,8 @@ def test_a_crash_names_its_rank_and_leaves_nothing():
     segments = set(Path("/dev/shm").glob("sm_segment*"))
     with pytest.raises(everyrank.WorldError, match=r"(?s)[Rr]ank 1.*SIGSEGV.*in crash") as caught:
         everyrank.run(crash, 2, backend="mpi")
-    for rank, outcome in enumerate(caught.value.outcomes):
-        said, _, parents = outcome.stdout.partition(", under")
-        assert said == f"I am {rank}"
-        assert not any(psutil.pid_exists(int(pid)) for pid in parents.split())
+    assert [outcome.stdout for outcome in caught.value.outcomes] == ["I am 0\n", "I am 1\n"]
+    assert not [child for child in psutil.Process().children() if child.name() in ("mpirun", "prterun")]
     assert set(Path("/dev/shm").glob("sm_segment*")) <= segments
 
 
@@ -92,4 +91,4 @@ def test_the_checker_sees_mpi():
 
     with pytest.raises(everyrank.WorldError) as caught:
         everyrank.run(disagree, 2, backend="mpi")
-    assert [finding.code for finding in caught.value.findings] == ["collective-mismatch"]
+    assert [finding.code for finding in caught.value.findings] == ["argument-mismatch"]

@@ -1,7 +1,8 @@
 """Ranks under `mpirun`, for a backend that learns who they are from it.
 
-mpirun mixes its children's output, hides how they ended, and kills all when one dies. So each child of
-its becomes a bare host, which starts one rank with what it inherited, just as for `spawn`.
+mpirun mixes its children's output, hides how they ended, and kills all when one dies. So its children only
+hold the seats. Open MPI knows a rank by its variables alone, so any engine can start the rank that takes a
+seat, and forking saves an import of torch. Where a seat comes with a descriptor, its holder starts the rank.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from typing import IO, NoReturn
 
 from everyrank._engines import detached, hosting
 from everyrank._engines.host import Host, python_command
-from everyrank._engines.process import RankProcess, StartError
+from everyrank._engines.process import Engine, RankProcess, StartError
 from everyrank._model.spec import WorldSpec
 from everyrank._rank import system, wire
 
@@ -101,7 +102,11 @@ class _ErrorOutput(io.RawIOBase):
         super().close()
 
 
+@dataclass(frozen=True)
 class MpiEngine:
+    engine: Engine | None = None
+    """Starts the ranks, where their seats allow it."""
+
     def start(self, spec: WorldSpec, environments: Sequence[Mapping[str, str]]) -> list[RankProcess]:
         shared = {name: value for name, value in _DEFAULTS.items() if name not in environments[0]}
         inherited = {**environments[0], **shared}
@@ -109,15 +114,18 @@ class MpiEngine:
         with ExitStack() as undo:
             output = undo.enter_context(tempfile.TemporaryFile())
             hosts = _start_hosts(len(environments), inherited, output, undo)
-            for (host, seat), environment in zip(hosts, environments, strict=True):
-                given = {
-                    name: value for name, value in seat.environment.items() if inherited.get(name) != value
-                }
-                variables = shared | given
-                process = host.start(python_command("everyrank._rank.entry"), {**environment, **variables})
+            variables = [shared | dict(seat.environment.items() - inherited.items()) for _, seat in hosts]
+            seated = [{**asked, **given} for asked, given in zip(environments, variables, strict=True)]
+            if self.engine is not None and "PMI_FD" not in variables[0]:
+                processes = self.engine.start(spec, seated)
+            else:
+                command = python_command("everyrank._rank.entry")
+                processes = [host.start(command, own) for (host, _), own in zip(hosts, seated, strict=True)]
+            for process in processes:
                 undo.callback(process.close)
+            for process, given in zip(processes, variables, strict=True):
                 process.started()
-                process.variables, process.stderr = variables, _ErrorOutput(process.stderr, output)
+                process.variables, process.stderr = given, _ErrorOutput(process.stderr, output)
                 launch.ranks.append(_MpiRank(**vars(process), launch=launch))
             launch.cleanup = undo.pop_all()
         return list(launch.ranks)
