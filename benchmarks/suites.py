@@ -2,9 +2,9 @@
 
     python benchmarks/suites.py --tests 200 --sample 12 -- PYTEST-ARGUMENTS
 
-A seeded choice of tests runs with the flag. A run without it is slow, so that gets a sample of those that start
-processes, and every test that failed or got a finding. The exit status is 1 if a verdict differs, or if a test
-that passes without the flag gets a finding.
+A seeded choice of tests runs with the flag. A run without it is slow, so that gets a sample of those that
+start processes, and every test that failed or got a finding. The exit status is 1 if a verdict differs, or
+if a test that passes without the flag gets a finding.
 """
 
 import argparse
@@ -71,7 +71,7 @@ def suspect(test):
 
 
 def baseline(options, names):
-    """Each test's result without the flag, and what a run costs beside its tests. Runs only what is missing."""
+    """The results without the flag, and what a run costs beside its tests. Runs only what is missing."""
     runs = [json.loads(path.read_text()) for path in sorted(options.keep.glob("before*.json"))]
     if missing := sorted(set(names).difference(*(run["tests"] for run in runs))):
         runs.append(pytest(options, f"before{len(runs)}", fast=False, only=missing))

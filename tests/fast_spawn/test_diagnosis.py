@@ -59,6 +59,11 @@ def test_stacks_of_a_crash_and_of_a_process_that_was_given_up_on(run):
     run.expect("test_gives_up", "failed", "stopped here", "time.sleep(600)")
 
 
+def test_work_that_nobody_joins_does_not_hold_back_a_failure(run):
+    run.expect("test_raises_with_work_in_flight", "failed", "ValueError: the cause", "Rank 0: stopped here")
+    assert "stopped here" not in run["test_crashes"].text
+
+
 def test_torchs_class_skips_and_fails_as_ever(run):
     run.expect("test_skips", "skipped")
     run.expect("test_raises", "failed", "Process 1 exited with error code 10")

@@ -5,7 +5,10 @@ import pytest
 
 import everyrank
 
-JOIN = "import os, sys, torch, torch.distributed as dist\ndist.init_process_group('gloo')\nrank = dist.get_rank()\n"
+JOIN = """import os, sys, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+"""
 
 
 @pytest.fixture

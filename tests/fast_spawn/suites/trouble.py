@@ -117,6 +117,18 @@ def test_expects_the_failure(tmp_path):
         mp.spawn(last_one_raises, (tmp_path / "store",), nprocs=2)
 
 
+def raises_with_work_in_flight(rank, file):
+    join(rank, file)
+    if rank == 0:
+        time.sleep(600)
+    dist.all_reduce(torch.ones(1), async_op=True)
+    raise ValueError("the cause")
+
+
+def test_raises_with_work_in_flight(tmp_path):
+    mp.spawn(raises_with_work_in_flight, (tmp_path / "store",), nprocs=2)
+
+
 def crash(rank):
     ctypes.string_at(0)
 

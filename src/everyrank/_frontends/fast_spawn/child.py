@@ -9,10 +9,11 @@ import os
 import pickle
 import socket
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from multiprocessing import current_process, resource_tracker, spawn
+from multiprocessing import current_process, resource_tracker, spawn, util
 from typing import Any, NoReturn
 
 from everyrank._frontends.fast_spawn import harnesses, lessons, protocol
@@ -21,6 +22,7 @@ from everyrank._rank import leaving, state, system, tap, wire
 
 _LINGER = 0.5
 """About what an interpreter with torch takes to exit. Peers that are still connecting rely on that time."""
+_FOR_QUEUED_WORK = 60.0
 
 
 def main(channel: socket.socket, calls: socket.socket, stacks: int) -> NoReturn:
@@ -63,6 +65,9 @@ def _inherit(order: protocol.Order, descriptors: list[int], stacks: int) -> None
     tracker: Any = resource_tracker._resource_tracker
     tracker._fd = descriptors[protocol.TRACKER]
     state.change_environment(dict(os.environ), {**order.environment, **effects.inherited})
+
+    # From Python 3.12.4 this is what joins a process's own children, and the host has dropped it.
+    atexit.register(util._exit_function)  # type: ignore[attr-defined]
 
     # `random` seeds itself again after a fork.
     if not effects.seeded_torch:
@@ -152,6 +157,10 @@ class _Reporter:
 
         # After a failure the peers may be gone, and NCCL would wait for them.
         if os.getpid() == self._pid and dist.is_initialized() and (not code or dist.get_backend() == "gloo"):
+            # Work that a peer will never join must not keep the launcher from this exit code.
+            watchdog = threading.Timer(_LINGER if code else _FOR_QUEUED_WORK, os._exit, [code & 0xFF])
+            watchdog.start()
+            system.flush_output()
             dist.destroy_process_group()
 
 

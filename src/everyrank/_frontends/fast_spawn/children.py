@@ -34,6 +34,8 @@ class Child:
         """Its launcher, or we, sent it a signal to end it."""
         self.judged = False
         """The test or its harness has looked at how it ended."""
+        self.bygone = False
+        """An earlier test stopped it, so its death says nothing about this one."""
         self.stack = ""
         self.exit_code: int | None = None
         self._lock = threading.RLock()

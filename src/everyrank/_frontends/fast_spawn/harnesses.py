@@ -25,7 +25,8 @@ _POLL_SECONDS = 0.004
 
 _LISTENER = re.compile(r'/common_distributed\.py", line \d+ in _event_listener$', re.MULTILINE)
 _PLUMBING = re.compile(
-    r'^  File ".*/(multiprocessing/(process|spawn|api|errors/__init__)|testing/_internal/common_\w+)\.py".*\n',
+    r'^  File ".*/(multiprocessing/(process|spawn|api|errors/__init__)'
+    r'|testing/_internal/common_\w+)\.py".*\n',
     re.MULTILINE,
 )
 _THREAD_START = re.compile(r"^(?=(?:Current thread|Thread) 0x)", re.MULTILINE)

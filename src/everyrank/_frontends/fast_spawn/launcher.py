@@ -73,6 +73,7 @@ class Launcher:
 
     def next_test(self) -> None:
         self._test, self._launched = object(), 0
+        self.monitor.next_test()
 
     def take_tally(self) -> Tally:
         tally, self._tally = self._tally, Tally()

@@ -67,15 +67,21 @@ class Monitor:
                 self._note_stacks(list(world.live.values()) if world else [child])
                 child.stopped = True
 
+    def next_test(self) -> None:
+        with self._lock:
+            self._evidence = Evidence()
+            for child in self._live:
+                child.stack, child.bygone = "", child.stopped
+
     def take_evidence(self, *, failed: bool) -> Evidence:
         with self._lock:
             self._pass()
             if failed:
-                self._note_stacks(self._live)
+                self._note_stacks([child for child in self._live if not child.stopped])
             evidence, self._evidence = self._evidence, Evidence()
             evidence.troubled += [child for child in self._live if child.stack and (failed or evidence.hung)]
             for world in self._worlds:
-                if not any(not child.stopped for child in world.live.values()):
+                if all(child.stopped for child in world.live.values()):
                     world.close()
                 evidence.findings += world.take_findings()
                 if any(child.stack for child in world.members.values()):
@@ -164,7 +170,7 @@ class Monitor:
         child.line.read_pipes()
         if child.ended is None and not child.stopped:
             child.stack = _tidy(child.line.take_dump())
-        if child.exit_code:
+        if child.exit_code and not child.bygone:
             self._evidence.troubled.append(child)
         try:
             if world := self._world_of.pop(child, None):

@@ -50,7 +50,8 @@ class _FastSpawn:
             self._launcher.expect_tests()
 
     def pytest_runtest_logstart(self) -> None:
-        self._launcher.next_test()
+        if os.getpid() == self._pid:
+            self._launcher.next_test()
 
     # The innermost wrapper, so that `xfail` applies to a failure of our making.
     @pytest.hookimpl(wrapper=True, trylast=True)
