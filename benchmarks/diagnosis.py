@@ -15,6 +15,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 import torch
+import torch._dynamo  # DDP and DTensor would import it in each rank, which would look like a hang.
 import torch.distributed as dist
 import torch.distributed.fsdp
 import torch.distributed.tensor
@@ -88,8 +89,9 @@ def cell(mistake, ending, seconds, output):
 
 def baseline(mistake, debug):
     result = bare(mistake, True, debug)
-    if debug != "OFF" and result[0] != "passes" and bare(mistake, False, debug)[0] != "passes":
-        return "fails the correct twin too"
+    # Without this, a slow start would count as a hang, and a tool that always fails as one that catches.
+    if result[0] != "passes" and (twin := bare(mistake, False, debug)[0]) != "passes":
+        return f"{twin} on the correct twin too"
     return cell(mistake, *result)
 
 

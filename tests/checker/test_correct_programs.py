@@ -167,6 +167,8 @@ def test_sparse_tensors_objects_and_channels_last(world):
 @pytest.mark.parametrize("limit", ["group", "wait", "monitored_barrier"])
 def test_an_expected_timeout(world, limit):
     soon = timedelta(seconds=LONG)
+    if limit == "group" and torch.__version__ < (2, 13):
+        pytest.skip("older gloo ignores a change of the group's timeout")
     group = dist.new_group()
     if world.rank == 0:
         with pytest.raises(RuntimeError):

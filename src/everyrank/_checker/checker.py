@@ -126,6 +126,11 @@ class Checker:
             if meeting is None or meeting.clash or index >= lane.limit:
                 continue
             ops = meeting.ops.values()
+            # gloo goes on working after a group is destroyed, but the tap no longer knows its members.
+            if lane.group.backend == "gloo" and any(
+                matcher.ranks[rank].has_left(lane.group) for rank in absent
+            ):
+                continue
             if any(
                 op.ended is not None and not op.timed and all(op.call.counts + op.call.sends) for op in ops
             ):

@@ -105,13 +105,8 @@ class Needs:
 
     def _may_raise(self, group: Group, awaited: Iterable[int]) -> bool:
         """A peer that destroyed the group closes its connections, and a test may be about just that."""
-        for rank in awaited:
-            state = self._matcher.ranks[rank]
-            if (state.finished and state.lingering) or not state.destroyed.isdisjoint(
-                ((group.epoch, group.name), (group.epoch, None))
-            ):
-                return True
-        return False
+        states = (self._matcher.ranks[rank] for rank in awaited)
+        return any((state.finished and state.lingering) or state.has_left(group) for state in states)
 
 
 def find_stall(matcher: Matcher, waiting: Collection[int], doubt: Doubt) -> Stall:

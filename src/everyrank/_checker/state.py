@@ -112,3 +112,6 @@ class Rank:
     finished: bool = False
     lingering: bool = True
     """Even if it has finished, there may be more calls: its stream has not ended, or it left threads."""
+
+    def has_left(self, group: Group) -> bool:
+        return (group.epoch, group.name) in self.destroyed or (group.epoch, None) in self.destroyed

@@ -40,6 +40,7 @@ def _around_default_changed(original: Function) -> Function:
         recorder, before = Active.recorder, Active.defaults.current
         Active.defaults.changed(group)
         if recorder is not None:
+            recorder.known.clear()
             if before is not None:
                 recorder.send(("left", before.epoch, None))
             announce(recorder)
@@ -51,6 +52,7 @@ def _around_destroyed(original: Function) -> Function:
     def destroyed(name: str) -> Any:
         recorder, default = Active.recorder, Active.defaults.current
         if recorder is not None and default is not None:
+            recorder.known.clear()
             recorder.send(("left", default.epoch, str(name)))
         return original(name)
 
