@@ -1,5 +1,6 @@
 """Seeded schedules find each kind of race, repeat, and never fail a correct program."""
 
+import random
 import shutil
 
 import pytest
@@ -97,3 +98,12 @@ def test_schedules_differ_and_results_do_not():
     assert len({tuple(turn for turn, _ in results) for results in runs}) > 3
     plain = [values for _, values in everyrank.run(body, 3, engine="thread")]
     assert all([values for _, values in results] == plain for results in runs)
+
+
+def test_ranks_draw_the_numbers_that_processes_would():
+    def body(world):
+        first = torch.rand(1).item()
+        dist.barrier()
+        return first, torch.rand(1).item(), random.random()
+
+    assert everyrank.run(body, 2, engine="thread") == everyrank.run(body, 2)

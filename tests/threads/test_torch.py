@@ -60,6 +60,9 @@ def test_ddp_with_uneven_inputs(world):
     assert weights == weights[:1] * world.size
 
 
+@pytest.mark.skipif(
+    not hasattr(torch.cpu.Stream, "record_event"), reason="this torch has no FSDP2 on the CPU"
+)
 def test_fsdp_with_tensor_parallelism(world):
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
     alone, batches = model_and_batches(2)
