@@ -4,21 +4,20 @@ import time
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 import everyrank
 
 
-def log_mean(loss):
-    dist.all_reduce(loss)
-    return loss / dist.get_world_size()
+def validate(model):
+    return model(torch.randn(8, 3)).mean()
 
 
 def fit(world):
-    for step in range(3):
-        loss = torch.rand(())
-        if world.rank == 0 and step == 2:
-            log_mean(loss)
-        dist.barrier()
+    model = DistributedDataParallel(torch.nn.BatchNorm1d(3))
+    if world.rank == 0:
+        validate(model)
+    dist.barrier()
 
 
 if __name__ == "__main__":

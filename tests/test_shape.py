@@ -52,7 +52,9 @@ def test_imports_point_down(box):
 
 def test_who_knows_what():
     assert all(name.startswith("_frontends/pytest/") for name in importers("pytest."))
-    assert importers("_pytest.") == ["_frontends/pytest/private.py", "_frontends/pytest/threads.py"]
+    assert importers("_pytest.") == [
+        f"_frontends/pytest/{name}.py" for name in ("logs", "private", "threads")
+    ]
     assert not [
         name for name in importers("torch.") if name.startswith(("_checker", "_model", "_ci", "_report"))
     ]

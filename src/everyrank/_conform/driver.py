@@ -113,6 +113,11 @@ class _Run:
 
     def _spare_the_likes_of(self, hung: Case, later: Sequence[Case]) -> None:
         """Each hang costs the whole limit, so an operation that always hangs would cost hours."""
+        there = [result.grade for result in self.results.values() if result.case.group == hung.group]
+        if hung.group in ("subgroup", "halves") and len(there) >= 3 and set(there) == {Grade.HUNG}:
+            # What hangs may be the making of the group, which no operation would get past.
+            same = [case for case in later if case.group == hung.group]
+            self._leave_out(same, f"the first {len(there)} cases with {hung.group!r} all hung")
         if len(OPERATIONS[hung.operation].dtypes) == 1:
             return  # Its cases are few, and each is a scenario of its own.
         peers = [result for result in self.results.values() if result.case.operation == hung.operation]

@@ -20,7 +20,6 @@ from everyrank._rank import system
 WarmUpFor = Callable[[Callable[[str], bool], bool], WarmUp]
 """Takes a test of which files a host should import, and whether it may read the rank while it does."""
 
-_MPI = MpiEngine()
 _READ_BY_TORCH = re.compile(
     r"TORCHINDUCTOR_(?!CACHE_DIR).*|TORCH(DYNAMO_|_COMPILE_|_LOGS).*|CXX|PYTHON[A-Z]+"
 )
@@ -70,14 +69,20 @@ class Engines:
         """`first` is a host forked from a process with these `hazards`, none of them worse than a read."""
         self._tell = tell
         self._spawn = SpawnEngine()
+        self._mpi: dict[Engine, Engine] = {}
         self._strict = _Forking(warm_up_for, False, hazards, None if hazards else first)
         self._lenient = _Forking(warm_up_for, True, hazards, first if hazards else None)
         self._spoiled = bool(hazards)
 
     def choose(self, spec: WorldSpec, path: str | None = None, *, carrier: bool = False) -> Engine:
         """`carrier` says that the process is for the thread engine."""
+        engine = self._choose(spec, path, carrier)
         if _platform.backend_of(spec.backend).launcher == "mpirun":
-            return _MPI
+            # The same one each time, since a pool is found by its engine.
+            return self._mpi.setdefault(engine, MpiEngine(engine))
+        return engine
+
+    def _choose(self, spec: WorldSpec, path: str | None, carrier: bool) -> Engine:
         if spec.engine == "spawn":
             return self._spawn
         hazard: Hazard | None = Hazard("only Linux can fork safely")

@@ -14,7 +14,7 @@ from typing import Protocol
 import psutil
 
 from everyrank._model.spec import WorldSpec
-from everyrank._rank import wire
+from everyrank._rank import system, wire
 
 _DEATH_SECONDS = 10.0
 
@@ -59,7 +59,7 @@ class RankProcess:
     def signal(self, number: int | None) -> None:
         if number is not None:
             with suppress(ProcessLookupError):
-                os.kill(self.pid, number)
+                system.signal_main_thread(self.pid, number)
 
     def kill(self) -> None:
         with suppress(OSError):

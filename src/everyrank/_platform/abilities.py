@@ -60,8 +60,8 @@ def gloo_ops(device: str) -> frozenset[str]:
     if device == "cpu":
         return OPS - _not_yet_in_gloo()
     if device == "cuda":
-        on_the_cpu_only = {"send", "recv", "isend", "irecv", "batch_isend_irecv", "all_gather_coalesced"}
-        return OPS - _not_yet_in_gloo() - on_the_cpu_only
+        on_the_cpu_only = {"send", "recv", "isend", "irecv", "batch_isend_irecv"}
+        return OPS - _not_yet_in_gloo() - on_the_cpu_only - {"all_gather_coalesced", "all_reduce_coalesced"}
     return frozenset(op for op in OPS if "object" in op or "barrier" in op)
 
 

@@ -28,9 +28,9 @@ def note(value: object) -> None:
 class Link:
     """Lives for one job."""
 
-    def __init__(self, channel: socket.socket, rank: int) -> None:
+    def __init__(self, channel: socket.socket, rank: int, stage: Stage = Stage.IMPORT) -> None:
         self.rank = rank
-        self.stage = Stage.IMPORT
+        self.stage = stage
         self.sound = True
         """False once this rank knows that the job will not pass."""
         self.tap: Any = None
@@ -43,7 +43,7 @@ class Link:
         self._lock = threading.RLock()
         self._talking = False
         self._reported: list[tuple[BaseException, Stage]] = []
-        self.send(Entered(Stage.IMPORT, waits=False))
+        self.send(Entered(stage, waits=False))
 
     def send(self, message: object) -> None:
         self._talk(message, answered=False)

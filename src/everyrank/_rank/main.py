@@ -89,7 +89,9 @@ class _Rank:
 
     def run(self, assignment: Assignment) -> bool:
         """Returns whether to wait for another job."""
-        line = link.current = link.Link(self._channel, assignment.rank)
+        # A pooled rank has its imports and its group already.
+        first = Stage.IMPORT if world.joined is None else Stage.SETUP
+        line = link.current = link.Link(self._channel, assignment.rank, first)
         self._adopt(assignment)
         measurement = assignment.coverage and coverage.start(assignment.coverage)
         job: Job | None = None
@@ -118,7 +120,7 @@ class _Rank:
         if measurement:
             line.send(coverage.finish(measurement))
         system.flush_output()
-        line.send(Done(assignment.token, result, system.holds_nothing_but(self._inherited)))
+        line.send(Done(assignment.token, result, kept or system.holds_nothing_but(self._inherited)))
         return kept
 
     def _adopt(self, assignment: Assignment) -> None:

@@ -42,8 +42,8 @@ def _groups() -> dict[dist.ProcessGroup, str]:
     return dict(dist.distributed_c10d._world.pg_names)
 
 
-def _decoded(environment: dict[Any, Any]) -> dict[str, str]:
-    return {os.fsdecode(name): os.fsdecode(value) for name, value in environment.items()}
+def _decoded(environment: set[tuple[Any, Any]]) -> dict[str, str]:
+    return {os.fsdecode(name): os.fsdecode(value) for name, value in environment}
 
 
 class Baseline:
@@ -74,8 +74,8 @@ class Baseline:
             return
         os.chdir(wanted.directory)
         found = _Settings.now()
-        if found.environment != wanted.environment:
-            change_environment(_decoded(found.environment), _decoded(wanted.environment))
+        old, new = found.environment.items(), wanted.environment.items()
+        change_environment(_decoded(old - new), _decoded(new - old))
         compiling.restore(wanted.compiler)
         torch.set_default_dtype(wanted.dtype)
         if found.device != wanted.device:

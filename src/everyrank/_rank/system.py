@@ -39,6 +39,14 @@ def adopt_orphans() -> None:
         _libc().prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
+def signal_main_thread(pid: int, number: int) -> None:
+    """Any thread may take a signal that is sent to a process, and the main one would carry on meanwhile."""
+    if LINUX and hasattr(_libc(), "tgkill"):
+        _libc().tgkill(pid, pid, int(number))
+    else:
+        os.kill(pid, number)
+
+
 def descriptors() -> set[str]:
     return set(os.listdir("/proc/self/fd")) if LINUX else set()
 

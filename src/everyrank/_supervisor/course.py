@@ -78,6 +78,8 @@ class Course:
         if message.stage is Stage.RENDEZVOUS and not self._timing:
             # The first rank shows how long the imports should take.
             self._deadline = min(self._deadline, now + max(self.timeout, now - self._began))
+        if message.stage is Stage.SETUP and not self._timing:
+            self._timing, self._deadline = True, now + self.timeout
         if seat.stage is Stage.CALL and self.body:
             self.body[1] = now
         seat.stage, seat.entered = message.stage, now

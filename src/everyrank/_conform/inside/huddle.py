@@ -19,7 +19,10 @@ class Huddle:
     def __init__(self, rank: int, size: int, name: str) -> None:
         # The supervisor's deadline ends a wait for a rank that never comes, so this one need not.
         client = dist.TCPStore(
-            os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timedelta(days=1)
+            os.environ["MASTER_ADDR"],
+            int(os.environ["MASTER_PORT"]),
+            timeout=timedelta(days=1),
+            use_libuv=False,
         )
         self._store = dist.PrefixStore(name, client)
         self._rank, self._size = rank, size

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import pytest
 
-from everyrank._frontends.pytest import hypothesis, notes, once, parameters, private
+from everyrank._frontends.pytest import hypothesis, logs, notes, once, parameters, private
 from everyrank._frontends.pytest.replica import Recipe
 from everyrank._model.errors import UsageError
 from everyrank._model.outcomes import Stage
@@ -51,6 +51,7 @@ def adopt(session: pytest.Session, *, copy_of: int | None = None) -> None:
     _copied_from = copy_of
     config = session.config
     private.stop_capturing(config)
+    logs.speed_up()
     private.unregister(config, _SILENCED_PLUGINS)
     for name in _SILENCED_HOOKS:
         private.keep_implementations(getattr(config.hook, name), lambda _: False)
@@ -117,6 +118,7 @@ class _Inside:
         self._files = {str(item.path) for item in self._items.values()}
         self._subtests: Counter[str] = Counter()
         self._last_error: BaseException | None = None
+        self._once_values: dict[str, bytes] = {}
 
     def has_file(self, path: str) -> bool:
         return path in self._files
@@ -157,7 +159,7 @@ class _Inside:
 
         def set_up() -> None:
             __tracebackhide__ = True
-            private.tear_down_to(self._session, item)
+            private.tear_down_to(self._session, None if self._once_has_changed(item) else item)
             hook.pytest_ranks_setup(world=self._world)
             hook.pytest_runtest_setup(item=item)
 
@@ -181,6 +183,18 @@ class _Inside:
         item.user_properties.clear()
         item.funcargs = {}
         return True
+
+    def _once_has_changed(self, item: pytest.Function) -> bool:
+        """The pytest process may have set a wider fixture up anew since this pool last saw it."""
+        values = self._job.values
+        wider = {
+            name: values[name]
+            for name in values
+            if private.fixture_definition(item, name).scope != "function"
+        }
+        changed = any(self._once_values.get(name, value) != value for name, value in wider.items())
+        self._once_values = wider if changed else self._once_values | wider
+        return changed
 
     def _phase(
         self,

@@ -65,7 +65,7 @@ def _layers(item: pytest.Function) -> Iterator[dict[str, Any]]:
     """The farthest first."""
     for node in item.listchain():
         if node is item.parent and hasattr(item.cls, "_everyrank_choices"):
-            yield item.instance._everyrank_choices()
+            yield private.test_case(item)._everyrank_choices()
         # Decorators are listed from the function outwards, and a parameter's marks after them.
         own = [mark for mark in node.own_markers if mark.name == "ranks"]
         of_parameter = [

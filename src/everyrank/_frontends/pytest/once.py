@@ -25,6 +25,11 @@ def _is_pytests(definition: Any) -> bool:
     return bool(getattr(definition.func, "__module__", "").startswith("_pytest."))
 
 
+def used_by(item: pytest.Function) -> bool:
+    definitions = (private.fixture_definition(item, name) for name in item.fixturenames)
+    return any(definition and is_once(definition.func) for definition in definitions)
+
+
 def set_up(item: pytest.Function) -> dict[str, bytes]:
     """In the pytest process: runs the item's `once` fixtures and its `tmp_path`, and pickles their values."""
     __tracebackhide__ = True

@@ -31,6 +31,7 @@ from everyrank._rank import cases
 from everyrank._supervisor.audience import Audience
 from everyrank._supervisor.jobs import Runner
 
+_NEEDED_FOR_CALL = ("_pytest.runner", "_pytest.skipping", "_pytest.capture")
 _RESULT = pytest.StashKey[Result]()
 _PLAN = pytest.StashKey["tuple[WorldSpec, str | None] | UsageError"]()
 
@@ -65,16 +66,22 @@ class Dispatcher:
             item.stash[_PLAN] = spec, conditions.apply(item, spec)
         except UsageError as error:
             item.stash[_PLAN] = error
-        if private.is_unittest(item) and cases.expects_failure(item.instance, item.originalname):
+        if private.is_unittest(item) and cases.expects_failure(private.test_case(item), item.originalname):
             item.add_marker(pytest.mark.xfail(reason="", strict=True))
         # Plugins wrap the body in this hook, and hypothesis sets fixtures up there. The body is elsewhere.
-        restore = private.keep_implementations(
-            self._config.hook.pytest_runtest_call, lambda m: m.startswith("_pytest.")
-        )
+        hook = self._config.hook
+        undo = [
+            private.keep_implementations(hook.pytest_runtest_call, lambda module: module in _NEEDED_FOR_CALL)
+        ]
+        if not once.used_by(item):
+            # Nothing here logs, and it takes a millisecond to listen to all of torch's loggers.
+            for phase in (hook.pytest_runtest_setup, hook.pytest_runtest_teardown):
+                undo.append(private.keep_implementations(phase, lambda module: module != "_pytest.logging"))
         try:
             return (yield)
         finally:
-            restore()
+            for restore in undo:
+                restore()
             if _RESULT in item.stash:
                 del item.stash[_RESULT]
             del item.setup, item.runtest, item.teardown, item.stash[_PLAN]

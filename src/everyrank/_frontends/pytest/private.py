@@ -49,6 +49,11 @@ def is_unittest(item: pytest.Item) -> bool:
     return isinstance(item, TestCaseFunction)
 
 
+def test_case(item: Any) -> Any:
+    """An instance of a unittest item's class. Before pytest 8.2 the item has one only while it runs."""
+    return item.instance or item.cls(item.originalname)
+
+
 def reset(item: pytest.Function) -> None:
     """Makes an item ready to run, as the first time."""
     item._initrequest()
