@@ -189,6 +189,7 @@ def test_an_expected_local_error(world):
     assert total(1) == 2
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 7), reason="FSDP2 does not run on the CPU")
 @pytest.mark.ranks(4)
 def test_fsdp_with_tensor_parallelism(world):
     from torch.distributed.fsdp import fully_shard
@@ -208,6 +209,8 @@ def test_fsdp_with_tensor_parallelism(world):
 def test_pipeline_schedules(world, schedule):
     from torch.distributed import pipelining
 
+    if schedule == "Schedule1F1B" and torch.__version__ < (2, 7):
+        pytest.skip("torch waits for only part of a batch of sends and receives, which hangs on gloo")
     layer = nn.Linear(4, 4)
     stage = pipelining.PipelineStage(layer, world.rank, 2, world.device)
     pipeline = getattr(pipelining, schedule)(stage, 4, loss_fn=nn.functional.mse_loss)

@@ -33,6 +33,8 @@ def test_the_mistake_is_named_with_its_lines(name):
 
 @pytest.mark.parametrize("name", MISTAKES)
 def test_its_twin_passes(name):
+    if name.startswith("fsdp") and torch.__version__ < (2, 7):
+        pytest.skip("FSDP2 does not run on the CPU")
     mistake = MISTAKES[name]
     assert (
         everyrank.run(mistake.program, mistake.size, args=(False,), check="strict") == [None] * mistake.size
