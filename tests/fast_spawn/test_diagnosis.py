@@ -4,7 +4,7 @@ import pytest
 
 HANGS = ["test_hangs_in_spawn", "test_hangs_in_join", "test_hangs_on_a_queue", "test_swallows_the_hang"]
 CORRECT = [
-    *("test_two_worlds_at_once", "test_expects_the_failure", "test_may_die"),
+    *("test_two_worlds_at_once", "test_expects_the_failure", "test_looks_at_a_plain_process", "test_may_die"),
     *("test_sum_length_1", "test_sum_length_5", "test_device_cpu", "test_dtensor"),
 ]
 OVERLOOKED = {
@@ -89,4 +89,4 @@ def test_strict_fails_a_finding(strict):
 
 def test_beside_marked_tests_and_under_xdist(strict):
     strict.expect("test_marked[ranks2]", "passed")
-    assert "11 tests forked their processes, 0 really spawned." in strict.output
+    assert "12 tests forked their processes, 0 really spawned." in strict.output

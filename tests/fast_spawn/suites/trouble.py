@@ -117,6 +117,16 @@ def test_expects_the_failure(tmp_path):
         mp.spawn(last_one_raises, (tmp_path / "store",), nprocs=2)
 
 
+def test_looks_at_a_plain_process(tmp_path):
+    mp.set_start_method("spawn", force=True)
+    processes = [mp.Process(target=last_one_raises, args=(rank, tmp_path / "store")) for rank in range(2)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    assert [process.exitcode for process in processes] == [0, 1]
+
+
 def raises_with_work_in_flight(rank, file):
     join(rank, file)
     if rank == 0:

@@ -70,7 +70,7 @@ class Popen:
         self.pid = child.line.process.pid
         # Readable from the moment that the exit code arrives.
         self.sentinel = os.dup(child.line.process.life.fileno())
-        self.finalizer = util.Finalize(self, util.close_fds, (self.sentinel, tether))
+        self.finalizer = util.Finalize(self, _close, (self.sentinel, tether))
         self._before_signal = before_signal
         self._launcher = os.getpid()
 
@@ -105,3 +105,8 @@ class Popen:
 
     def close(self) -> None:
         self.finalizer()
+
+
+def _close(*descriptors: int) -> None:
+    for descriptor in descriptors:
+        os.close(descriptor)

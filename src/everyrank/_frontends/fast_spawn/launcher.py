@@ -8,7 +8,7 @@ import signal
 import sys
 import threading
 from collections.abc import Hashable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from multiprocessing import context, reduction, resource_tracker, spawn
@@ -49,21 +49,19 @@ class Launcher:
         self._really_spawn = context.SpawnProcess._Popen
 
     def install(self) -> None:
-        self._replace("_Popen", staticmethod(self._start))
+        self._replace(context.SpawnProcess, "_Popen", staticmethod(self._start))
         if system.LINUX:
-            self._replace("exitcode", property(_exit_code, doc=BaseProcess.exitcode.__doc__))
+            # On the base class: after set_start_method("spawn"), a plain Process is spawned too.
+            self._replace(BaseProcess, "exitcode", _noting_reads(vars(BaseProcess)["exitcode"]))
             if threading.current_thread() is threading.main_thread() and system.STOP_SIGNAL is not None:
                 before = signal.signal(system.STOP_SIGNAL, self.monitor.interrupt)
                 self._undo.callback(signal.signal, system.STOP_SIGNAL, before)
         for step in (harnesses.restore, *(hosts.close for hosts in self._hosts), self.monitor.close):
             self._undo.callback(step)
 
-    def _replace(self, name: str, value: object) -> None:
-        if name in vars(context.SpawnProcess):
-            self._undo.callback(setattr, context.SpawnProcess, name, vars(context.SpawnProcess)[name])
-        else:
-            self._undo.callback(delattr, context.SpawnProcess, name)
-        setattr(context.SpawnProcess, name, value)
+    def _replace(self, owner: type, name: str, value: object) -> None:
+        self._undo.callback(setattr, owner, name, vars(owner)[name])
+        setattr(owner, name, value)
 
     def expect_tests(self) -> None:
         """Says that the process is now as most tests will find it. The first call starts the hosts."""
@@ -126,12 +124,14 @@ class Launcher:
         return popen
 
 
-def _exit_code(process: Any) -> int | None:
-    code: int | None = BaseProcess.exitcode.__get__(process)
-    if code is not None:
-        with suppress(AttributeError):
+def _noting_reads(exit_code: property) -> property:
+    def read(process: Any) -> object:
+        code = exit_code.__get__(process)
+        if code is not None and isinstance(process._popen, Popen):
             process._popen.child.judged = True
-    return code
+        return code
+
+    return property(read, doc=exit_code.__doc__)
 
 
 class _Parcel:
