@@ -10,7 +10,7 @@ import shlex
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
@@ -126,16 +126,27 @@ def forget() -> None:
 
 def settings() -> dict[tuple[str, str], object]:
     """The compiler's options that have been set in this process."""
-    unset = import_module("torch.utils._config_module")._UNSET_SENTINEL
-    found = {}
-    for module in filter(sys.modules.__contains__, _CONFIGS):
+    unset, variables, plain = _options(tuple(filter(sys.modules.__contains__, _CONFIGS)))
+    # Of some 800 options the context holds only the few that were ever set, and a pool asks in every test.
+    values = [
+        (variables[variable], value) for variable, value in copy_context().items() if variable in variables
+    ]
+    values += [(key, entry.user_override) for key, entry in plain if entry.user_override is not unset]
+    # Sets and dicts are registries that modules fill as they are imported, which happens only once.
+    return {key: value for key, value in values if value is not unset and not isinstance(value, set | dict)}
+
+
+@functools.cache
+def _options(modules: tuple[str, ...]) -> tuple[object, dict[Any, tuple[str, str]], list[Any]]:
+    """The mark of no value, the options kept in context variables, and those in attributes (torch 2.6)."""
+    variables, plain = {}, []
+    for module in modules:
         for name, entry in sys.modules[module]._config.items():
-            value = entry.user_override
-            value = value.get() if type(value) is ContextVar else value
-            # Sets and dicts are registries that modules fill as they are imported, which happens only once.
-            if value is not unset and not isinstance(value, set | dict):
-                found[module, name] = value
-    return found
+            if type(entry.user_override) is ContextVar:
+                variables[entry.user_override] = module, name
+            else:
+                plain.append(((module, name), entry))
+    return import_module("torch.utils._config_module")._UNSET_SENTINEL, variables, plain
 
 
 def restore(wanted: Mapping[tuple[str, str], object]) -> None:
