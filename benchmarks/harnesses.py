@@ -22,7 +22,7 @@ def case_id(body, size, turn):
 
 
 def in_group(rank, size, body, place):
-    """`place` is a file, as torch's harness has it, or a port. A file store polls, so the floor avoids one."""
+    """`place` is a file, as in torch's harness, or a port. A file store polls, so the floor avoids one."""
     store = dist.FileStore(place, size) if isinstance(place, str) else dist.TCPStore("127.0.0.1", place)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
     getattr(bodies, body)()

@@ -1,4 +1,4 @@
-"""Accelerate, Hugging Face's Trainer, Lightning and torchmetrics, in forked ranks, with nothing to configure."""
+"""Accelerate, Hugging Face's Trainer, Lightning and torchmetrics, in forked ranks, with no set-up."""
 
 import os
 

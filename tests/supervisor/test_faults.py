@@ -68,10 +68,10 @@ TESTS = """
     @pytest.mark.parametrize("stage", [cell(*cell_) for cell_ in CELLS])
     def test_cell(world, resource, stage):
         faults.strike("body")
-        work = dist.all_reduce(torch.ones(4), async_op=True) if stage != "collective" or world.rank == 1 else None
+        work = dist.all_reduce(torch.ones(1_000_000), async_op=True)
         faults.strike("collective")
-        dist.barrier() if work else dist.all_reduce(torch.ones(4))
-        work.wait() if work else dist.barrier()
+        work.wait()
+        dist.barrier()
 
     @pytest.mark.ranks(2)
     def test_after(world):
@@ -98,7 +98,7 @@ FAILURES = {
     "SIGSTOP": "suspended by a signal",
     "output": None,
 }
-# A forked rank imports nothing under pytest; test_run.py has that row for `fork`. The slower engines get a sample.
+# A forked rank imports nothing under pytest: test_run.py has that row. The other engines get a sample.
 CELLS = [
     *itertools.product(["fork"], list(STAGES)[1:], FAILURES),
     *zip(

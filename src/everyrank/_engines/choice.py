@@ -119,5 +119,5 @@ def _explain(hazard: Hazard) -> str:
     where = "" if hazard.path is None else f" for {os.path.relpath(hazard.path)}"
     fix = ""
     if hazard.kind == "read":
-        fix = f" Read it later, or add {hazard.module} to ranks_allow_import_reads if the value does not matter."
+        fix = f" Read it later, or add {hazard.module} to ranks_allow_import_reads if it does not matter."
     return f"everyrank: using the slower spawn engine{where}: {hazard.reason}.{fix}"

@@ -57,7 +57,7 @@ class Lookout:
     def _record(self, name: str, frame: FrameType | None) -> None:
         while frame is not None and _module(frame) in ("os", "collections.abc", "_collections_abc"):
             method = frame.f_code.co_name
-            # Copying the environment asks for nothing in particular, and a default address is overridden anyway.
+            # A copy asks for nothing in particular, and a default address is overridden anyway.
             if method in ("__iter__", "copy", "pop") or (
                 method == "setdefault" and name.startswith("MASTER_")
             ):
@@ -78,7 +78,7 @@ class Lookout:
             self._blame.setdefault(hazard, path)
 
     def hazards(self, allowed: Iterable[str] | None) -> list[Hazard]:
-        """Those that still hold. `allowed` names the modules that may read the rank on import; None is all."""
+        """Those that still hold. `allowed` names modules that may read the rank on import; None is all."""
         from everyrank._rank.state import REPAIRED_READERS
 
         prefixes = tuple(f"{name}." for name in ("torch", "everyrank", *REPAIRED_READERS, *(allowed or ())))

@@ -107,7 +107,7 @@ class Host:
         environment: Mapping[str, str] | None = None,
         entry: hosting.Entry | None = None,
     ) -> RankProcess:
-        """Asks for a rank without waiting for it. The forked child may become a `command`, or call an `entry`."""
+        """Asks for a rank without waiting for it. It may become a `command`, or call an `entry`."""
         self.wait_until_warm()
         sockets = [socket.socketpair() for _ in range(3)]
         pipes = [os.pipe() for _ in range(3)]

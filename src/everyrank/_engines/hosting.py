@@ -212,7 +212,7 @@ class _Nursery:
                 wire.send(life, ended[pid])
 
     def _sweep(self) -> None:
-        """Kills what dead ranks left behind. A live rank adopts its own orphans, so none of these is in use."""
+        """Kills what dead ranks left behind. A live rank adopts its own orphans, so none is in use."""
         while strays := _children() - self._lives.keys() - self._spared:
             for pid in strays:
                 _kill(pid)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 from everyrank import _platform
 from everyrank._model.errors import UsageError
@@ -17,6 +17,27 @@ from everyrank._model.variables import RANK_VARIABLES
 from everyrank._platform.abilities import OPS
 
 CHECK_LEVELS = ("off", "default", "strict")
+
+
+class Keywords(TypedDict, total=False):
+    """Of a call that runs one world."""
+
+    backend: str | None
+    device: str | None
+    engine: str | None
+    timeout: float | None
+    check: str | None
+    ignore: str | Sequence[str]
+    init: bool
+    env: Mapping[str, str | os.PathLike[str]] | None
+    nodes: int
+    same_seed: bool
+    share_devices: bool
+    faults: Fault | Sequence[Fault]
+    seed: int
+    hash_seeds: int
+    schedule: int | None
+    require: bool
 
 
 def _whole(name: str, value: object, least: int = 1) -> int:

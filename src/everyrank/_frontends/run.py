@@ -6,11 +6,11 @@ import inspect
 import sys
 import warnings
 from collections.abc import Callable, Coroutine, Mapping, Sequence
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from everyrank import _platform
 from everyrank._frontends import ambient
-from everyrank._frontends.options import make_spec
+from everyrank._frontends.options import Keywords, make_spec
 from everyrank._model import errors
 from everyrank._model.outcomes import Status, Verdict
 from everyrank._model.spec import WorldSpec
@@ -18,6 +18,9 @@ from everyrank._rank.job import Job
 from everyrank._report.verdict import render, skip_reason
 from everyrank._supervisor.audience import Audience
 from everyrank._supervisor.jobs import function_job
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 T = TypeVar("T")
 
@@ -35,12 +38,12 @@ def run(
     *,
     args: Sequence[object] = (),
     kwargs: Mapping[str, object] | None = None,
-    **keywords: Any,
+    **keywords: Unpack[Keywords],
 ) -> list[T]:
     """Calls ``fn(world, *args, **kwargs)`` on every rank, and returns the results in rank order.
 
-    Takes the marker's keywords, and ``seed``, ``hash_seeds`` and ``require``. The ranks' output is passed on,
-    each line with its rank. Raises a subclass of `WorldError` unless every rank returns.
+    Takes the marker's keywords, and ``seed``, ``hash_seeds``, ``schedule`` and ``require``. The ranks'
+    output is passed on, each line with its rank. Raises a `WorldError` unless every rank returns.
     """
     __tracebackhide__ = True
     if not callable(fn):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from everyrank._model.faults import Fault
 
-# The engines, and how many ranks each will start: a forked rank costs megabytes, a spawned one hundreds of them.
+# The engines, and how many ranks each will start: a forked rank costs megabytes, a spawned one hundreds.
 MOST_RANKS = {"fork": 128, "spawn": 32, "pool": 128, "thread": 1024}
 
 

@@ -11,7 +11,7 @@ from everyrank._rank import link
 
 
 class _Terminal:
-    """The debugger's stdin and stdout. Text is held until a line is complete, so the prompt goes with the read."""
+    """The debugger's stdin and stdout. An unfinished line is held, so the prompt goes with the read."""
 
     encoding = "utf-8"
 

@@ -37,7 +37,7 @@ class Link:
         """The tap, once it has started."""
         self.on_body: Callable[[], None] | None = None
         self.serving = False
-        """The rank answers its peers' RPCs: its teardown waits for their bodies, and it takes no other job."""
+        """It answers its peers' RPCs: its teardown waits for their bodies, and it takes no other job."""
         self._channel = channel
         self._pid = os.getpid()
         self._lock = threading.RLock()

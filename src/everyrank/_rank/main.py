@@ -71,8 +71,9 @@ def _check_place(assignment: Assignment) -> None:
 
     if (dist.get_rank(), dist.get_world_size()) != (assignment.rank, assignment.spec.size):
         raise UsageError(
-            f"The {assignment.spec.backend} backend made this rank {dist.get_rank()} of {dist.get_world_size()}, "
-            f"not {assignment.rank} of {assignment.spec.size}. Is its launcher the one that torch was built with?"
+            f"The {assignment.spec.backend} backend made this rank {dist.get_rank()} "
+            f"of {dist.get_world_size()}, not {assignment.rank} of {assignment.spec.size}. "
+            "Is its launcher the one that torch was built with?"
         )
 
 

@@ -85,7 +85,7 @@ def _turn(schedule: int) -> tuple[int, bool]:
 
 
 def held_ranks(schedule: int, size: int) -> set[int]:
-    """Rank 0, which has the special jobs, and then all the others; then some single ranks; then random halves."""
+    """Rank 0, which has the special jobs; then all the others; then single ranks; then random halves."""
     turn, _ = _turn(schedule)
     if size == 1:
         return set()
@@ -102,7 +102,7 @@ class _Holder:
         turn, self._holds_after = _turn(schedule)
         self._link = link
         self._seconds = _HOLD_SECONDS[min(turn // 2, len(_HOLD_SECONDS) - 1)]
-        # The first turns take every place's first round. Later ones reach further into loops and long programs.
+        # Early turns take every place's first round. Later ones reach into loops and long programs.
         self._chance = random.Random(schedule) if turn >= 6 else None
         self._done: set[object] = set()
 

@@ -7,7 +7,7 @@ import random
 import sys
 from collections.abc import Mapping
 
-# Modules that read the rank as they are imported: the variable that each reads, and keeps on `rank_zero_only`.
+# Modules that read the rank as they are imported: the variable that each keeps on `rank_zero_only`.
 _KEEPS_RANK = {
     "lightning_utilities.core.rank_zero": "RANK",
     "torchmetrics.utilities.prints": "LOCAL_RANK",

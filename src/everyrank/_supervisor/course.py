@@ -1,8 +1,8 @@
 """The course of one job: which gates open, and when ranks are stopped. It is told the time, and does no I/O.
 
-Ranks meet at gates: before the rendezvous, before the body, and before the group is destroyed. After the first
-trouble the others get a moment to reach their own end. Then they are interrupted, so that their teardown runs,
-and those that are blocked are killed.
+Ranks meet at gates: before the rendezvous, before the body, and before the group is destroyed. After the
+first trouble the others get a moment to reach their own end. Then they are interrupted, so that their
+teardown runs, and those that are blocked are killed.
 """
 
 from __future__ import annotations

@@ -194,7 +194,7 @@ def function_job(
         call = pickling.dumps((fn, tuple(args), dict(kwargs or {})))
     except Exception as error:
         raise UsageError(
-            f"The function, its arguments or something that it refers to cannot be sent to the ranks: {error}. "
+            f"The function, its arguments or something that it uses cannot be sent to the ranks: {error}. "
             "Make that object inside the function."
         ) from error
     sources = {

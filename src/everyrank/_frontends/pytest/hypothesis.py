@@ -15,7 +15,7 @@ import pytest
 
 @contextmanager
 def in_step(item: pytest.Function, seed: int) -> Iterator[None]:
-    """One shared seed, and nothing that one rank would do alone: no database, deadline, shrinking or replay."""
+    """One shared seed, and nothing that a rank would do alone: no database, deadline or shrinking."""
     if "hypothesis" not in sys.modules:
         yield
         return

@@ -25,7 +25,7 @@ def speed_up() -> None:
 
 @functools.lru_cache(maxsize=1)
 def _others(count: int) -> list[logging.Logger]:
-    """The loggers that are not torch's, for as long as there are `count` in all. torch's get a relay for good."""
+    """The loggers that are not torch's, while there are `count` in all. torch's get a relay for good."""
     others = []
     for name, logger in list(logging.root.manager.loggerDict.items()):
         if not isinstance(logger, logging.Logger):

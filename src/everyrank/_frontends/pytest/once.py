@@ -44,8 +44,9 @@ def set_up(item: pytest.Function) -> dict[str, bytes]:
             # A name that does not exist is for pytest to report.
             if not built_in and other is not None and (needed not in ours or needed == name):
                 raise UsageError(
-                    f"The `once` fixture {name!r} uses {needed!r}, which runs in the ranks. It may use only other "
-                    f"`once` fixtures, {', '.join(_ALSO_ALLOWED)}. Put @everyrank.once on {needed!r}, or do without."
+                    f"The `once` fixture {name!r} uses {needed!r}, which runs in the ranks. "
+                    f"It may use only other `once` fixtures, {', '.join(_ALSO_ALLOWED)}. "
+                    f"Put @everyrank.once on {needed!r}, or do without."
                 )
     values = {}
     for name in ours:
@@ -76,8 +77,9 @@ def substitute(definition: Any, values: dict[str, bytes], spare_folder: Path | N
         def refuse(*_: object, **__: object) -> None:
             __tracebackhide__ = True
             raise UsageError(
-                f"The `once` fixture {name!r} has to run before the ranks start, so it cannot be looked up in one, "
-                f'or be overridden and then used. Name it as an argument, or in @pytest.mark.usefixtures("{name}").'
+                f"The `once` fixture {name!r} has to run before the ranks start, "
+                "so it cannot be looked up in one, or be overridden and then used. "
+                f'Name it as an argument, or in @pytest.mark.usefixtures("{name}").'
             )
 
         definition.func = refuse

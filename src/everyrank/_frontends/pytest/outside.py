@@ -1,7 +1,7 @@
 """The pytest process's side of a ranked test.
 
-The item keeps pytest's protocol, so that skip marks, reruns and reporters work as ever. Its set-up runs the whole
-job, and its set-up and call then give pytest the verdict.
+The item keeps pytest's protocol, so that skip marks, reruns and reporters work as ever. Its set-up runs the
+whole job, and its set-up and call then give pytest the verdict.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ class Dispatcher:
         self._recipe = pickle.dumps(recipe)
         self._told: set[str] = set()
         self._news: list[str] = []
-        """Lines for the summary. They travel on a report, which reaches the controller under pytest-xdist too."""
+        """Lines for the summary. They travel on a report, which pytest-xdist passes on."""
 
     def tell(self, line: str) -> None:
         if line not in self._told:

@@ -37,8 +37,8 @@ def adopt(item: pytest.Function, sent: dict[str, Sent]) -> None:
         if value.pickled is None:
             if name not in own or _likeness(own[name]) != value.likeness:
                 raise UsageError(
-                    f"The parameter {name!r} is not the same in this rank as in the pytest process, and it cannot "
-                    "be pickled to be sent. Give the parameters a fixed order, as sorted() does."
+                    f"The parameter {name!r} is not the same in this rank as in the pytest process, "
+                    "and it cannot be pickled to be sent. Give the parameters a fixed order, with sorted()."
                 )
         # An equal value of our own is the better one: the test may compare it with `is`.
         elif name not in own or _pickled(own[name]) != value.pickled:

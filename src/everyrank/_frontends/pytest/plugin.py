@@ -23,8 +23,8 @@ REPLICA = "everyrank-replica"
 """The name of a plugin that is registered only where pytest collects for a host or a rank."""
 
 _MARKERS = (
-    "ranks(*sizes, backend, device, engine, timeout, check, ignore, init, env, nodes, same_seed, share_devices, faults): "
-    "run the test on every rank of a world of each size.",
+    "ranks(*sizes, backend, device, engine, timeout, check, ignore, init, env, nodes, same_seed, "
+    "share_devices, faults): run the test on every rank of a world of each size.",
     "ranks_skip(reason, device=None, backend=None): skip the test on these devices and backends.",
     "ranks_xfail(reason, device=None, backend=None, raises=None, strict=False, run=True): "
     "expect the test to fail on these devices and backends.",

@@ -21,7 +21,7 @@ from everyrank._frontends.pytest import private
 from everyrank._frontends.pytest.plugin import REPLICA, lookout
 from everyrank._rank import pickling
 
-# Options that select tests, start processes or write files. The replica sees them only after it has collected.
+# Options that select tests, start processes or write files. The replica sees them only after collection.
 _HELD_BACK = (
     *("file_or_dir", "keyword", "markexpr", "deselect", "ignore", "ignore_glob", "pyargs", "maxfail"),
     *("lf", "failedfirst", "newfirst", "stepwise", "cacheclear", "capture", "usepdb", "trace"),

@@ -60,7 +60,7 @@ class Result:
         self._verdict = verdict
 
     def set_up(self) -> None:
-        """A fixture's failure is an error, as ever. Everything later fails the test, since it must not pass."""
+        """A fixture's failure is an error, as ever. Everything later fails the test, which must not pass."""
         __tracebackhide__ = True
         verdict = self._verdict
         if verdict is None or verdict.stage > Stage.SETUP or self._heard(notes.Subtest):

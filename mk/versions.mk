@@ -1,0 +1,19 @@
+# Our tests on the ends of the range that pyproject.toml declares. conda-forge has small CPU builds of torch.
+
+CONDA ?= micromamba
+oldest_CONDA := python=3.10 'pytorch=2.6.0=cpu_generic*'
+oldest_PIP := 'pytest==8.0.*'
+newest_CONDA := python=3.13 'pytorch=2.14.1=cpu_generic*'
+newest_PIP := pytest
+PLUGINS := expecttest hypothesis pytest-asyncio pytest-cov pytest-randomly pytest-rerunfailures pytest-timeout pytest-xdist
+
+.PHONY: test-oldest test-newest
+
+test-oldest test-newest: test-%: .envs/%/.versions-ready
+	.envs/$*/bin/python -m pytest -n 2 --dist loadfile $(TESTS)
+
+.envs/%/.versions-ready: pyproject.toml
+	test -x $(@D)/bin/python || $(CONDA) create --yes --quiet --prefix $(CURDIR)/$(@D) \
+		--override-channels --channel conda-forge $($*_CONDA) numpy pip
+	$(@D)/bin/python -m pip install --quiet $($*_PIP) $(PLUGINS) check-jsonschema --editable .
+	touch $@

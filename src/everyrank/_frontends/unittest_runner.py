@@ -1,0 +1,126 @@
+"""Runs a `DistributedTestCase` for unittest's own runner: in each of its worlds, with one result."""
+
+from __future__ import annotations
+
+import sys
+import unittest
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from everyrank._frontends import ambient, options
+from everyrank._frontends.conditions import evaluate
+from everyrank._frontends.expectation import is_expected
+from everyrank._frontends.run import error_of, required, run_job
+from everyrank._model.errors import UsageError, WorldSkipped
+from everyrank._model.outcomes import Status
+from everyrank._model.spec import WorldSpec
+from everyrank._rank import cases, exceptions
+from everyrank._rank.link import Link
+from everyrank._rank.world import World
+from everyrank._report.verdict import render, skip_reason
+from everyrank._supervisor.jobs import function_job
+
+if TYPE_CHECKING:
+    from everyrank._rank.restore import Baseline
+
+__unittest = True
+
+# The methods of a TestResult, worst news first.
+_NEWS = ("addError", "addFailure", "addUnexpectedSuccess", "addExpectedFailure", "addSuccess", "addSkip")
+
+
+def run(
+    case: unittest.TestCase, attributes: Callable[[], dict[str, Any]], result: unittest.TestResult
+) -> None:
+    """`attributes` gives the choices that the class makes. pytest's marks count too, as under pytest."""
+    try:
+        near = _marks_of(getattr(type(case), case._testMethodName), *type(case).__mro__)
+        far = _marks_of(sys.modules.get(type(case).__module__))
+        choices = _choices(far) | attributes() | _choices(near)
+        defaults = ambient.current().defaults
+        specs = [
+            options.spec_of(variant, choices, defaults) for variant in options.variants(choices, defaults)
+        ]
+        news = [_run_in(case, spec, near + far) for spec in specs]
+    except Exception:
+        news = [("addError", sys.exc_info())]
+    method, *arguments = min(news, key=lambda one: _NEWS.index(one[0]))
+    getattr(result, method)(case, *arguments)
+
+
+def _marks_of(*owners: object) -> list[Any]:
+    """Closest first."""
+    found = (getattr(owner, "__dict__", {}).get("pytestmark", []) for owner in owners)
+    marks = [mark for some in found for mark in (some if isinstance(some, list | tuple) else [some])]
+    return [getattr(mark, "mark", mark) for mark in marks]
+
+
+def _choices(marks: Sequence[Any]) -> dict[str, Any]:
+    layers = (options.checked(mark.args, mark.kwargs) for mark in reversed(marks) if mark.name == "ranks")
+    return {name: value for layer in layers for name, value in layer.items()}
+
+
+def _run_in(case: unittest.TestCase, spec: WorldSpec, marks: Sequence[Any]) -> tuple[Any, ...]:
+    """One of `_NEWS`, and its arguments."""
+    conditions = evaluate(marks, spec)
+    if conditions.skip is None and conditions.lacks is not None and spec.require:
+        raise UsageError(required(conditions.lacks))
+    if (reason := conditions.skip or conditions.lacks) is not None:
+        return "addSkip", reason
+    xfail = {"strict": True} if cases.expects_failure(case, case._testMethodName) else conditions.xfail
+    try:
+        verdict = run_job(_CaseJob(function_job(type(case), [case._testMethodName], None)), spec, case.id())
+    except WorldSkipped as skipped:
+        return "addSkip", str(skipped)
+    if verdict.status is Status.SKIPPED:
+        return "addSkip", skip_reason(verdict)
+    if verdict.status is Status.PASSED:
+        return ("addUnexpectedSuccess" if xfail and xfail.get("strict") else "addSuccess",)
+    asserted = all(isinstance(cause.exception, case.failureException) for cause in verdict.causes)
+    kind = case.failureException if asserted else type(error_of(verdict))
+    info = kind, kind(render(verdict, f"python -m unittest {case.id()}")), None
+    if xfail is not None and is_expected(verdict, xfail.get("raises")):
+        return "addExpectedFailure", info
+    return "addFailure" if asserted else "addError", info
+
+
+@dataclass
+class _CaseJob:
+    maker: Any
+    """A function job, for the way in which it finds the class."""
+
+    def load(self) -> None:
+        self.maker.load()
+        kind, (name,), _ = self.maker.loaded
+        self._case: unittest.TestCase = kind(name)
+
+    def run(self, joined: World, line: Link, baseline: Baseline | None) -> None:
+        cases.follow(self._case, line)
+        # A suite calls setUpModule and setUpClass, and their teardowns.
+        with line.reporting():
+            unittest.TestSuite([self._case]).run(_Reporter(line))
+
+    def retire(self, line: Link) -> None:
+        pass
+
+
+class _Reporter(unittest.TestResult):
+    """Passes on what `follow` does not see: class fixtures, clean-ups, subtests."""
+
+    def __init__(self, line: Link) -> None:
+        super().__init__()
+        self._link = line
+
+    def addError(self, test: object, err: Any) -> None:
+        self._link.report(err[1])
+
+    addFailure = addError
+
+    def addSkip(self, test: object, reason: str) -> None:
+        if self._link.sound and not isinstance(test, unittest.case._SubTest):  # type: ignore[attr-defined]
+            self._link.report(unittest.SkipTest(reason))
+
+    def addSubTest(self, test: object, subtest: Any, err: Any) -> None:
+        if err is not None:
+            self._link.report(err[1], f"In subtest {subtest._subDescription()}:\n{exceptions.render(err[1])}")
