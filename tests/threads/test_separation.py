@@ -20,6 +20,8 @@ pytestmark = pytest.mark.ranks(3, engine="thread", timeout=120)
 
 SETTINGS = {"mode": "plain"}
 owner = None
+logger = logging.getLogger("separation")
+logger.propagate = pytest.version_tuple < (9, 1)
 
 
 @pytest.fixture(scope="session")
@@ -88,7 +90,6 @@ def test_a_mock_as_a_decorator(capwords, world):
 
 
 def test_output_logs_and_warnings(world, capsys, caplog):
-    logger = logging.getLogger("separation")
     with pytest.warns(UserWarning) as caught, caplog.at_level(logging.INFO, "separation"):
         dist.barrier()
         print(world.rank)

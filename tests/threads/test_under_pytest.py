@@ -54,6 +54,16 @@ SOURCE = """
     def test_lopsided(lopsided): pass
     def test_broken(broken): raise SystemError("the body ran")
     def test_spoiled(spoiled): pass
+
+    @pytest.fixture
+    def endless(world):
+        yield
+        while world.rank == 2:
+            pass
+
+    @pytest.mark.ranks(timeout=4)
+    def test_endless(endless): pass
+
     def test_descriptors(capfd): pass
 
     @pytest.mark.ranks(40)
@@ -111,6 +121,7 @@ def test_trouble_in_fixtures(run):
     run.expect("test_lopsided[ranks3]", "failed", "[deadlock]", "the end of set-up")
     assert "the body ran" not in run.expect("test_broken[ranks3]", "error", "Rank 2 of 3", "no fixture").text
     run.expect("test_spoiled[ranks3]", "failed", "Rank 1 of 3 failed in teardown")
+    run.expect("test_endless[ranks3]", "failed", "Rank 2 of 3 timed out after 4 s in teardown", "in endless")
     run.expect("test_descriptors[ranks3]", "error", "capfd cannot work on the thread engine")
 
 

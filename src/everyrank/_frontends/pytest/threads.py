@@ -9,10 +9,9 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 import pytest
-from _pytest import logging as pytest_logging
 from _pytest.assertion import util as assertion
 from _pytest.fixtures import FixtureDef
 from _pytest.monkeypatch import derive_importpath
@@ -24,7 +23,6 @@ from everyrank._rank import exceptions
 from everyrank._rank.threads.belongings import Belongings, here
 from everyrank._rank.threads.carrier import separate_names
 
-_REACHES_EVERY_LOGGER = hasattr(pytest_logging.catching_logs, "attached_loggers")
 _MOST_RENDERED = 8
 """pytest takes tens of milliseconds to render a failure, and a report shows equal ones once."""
 _rendered: Counter[str] = Counter()
@@ -52,7 +50,7 @@ def separate(plugin: object, item: pytest.Function) -> None:
         own.attribute(capture, "_capture_fixture")
     if (logs := plugins.get_plugin("logging-plugin")) is not None:
         for name in ("caplog_handler", "report_handler"):
-            own.set(logs, name, _own_handler(getattr(logs, name)))
+            own.set(logs, name, _own_handler(getattr(logs, name), own))
 
 
 def _copied(stash: pytest.Stash) -> pytest.Stash:
@@ -61,53 +59,12 @@ def _copied(stash: pytest.Stash) -> pytest.Stash:
     return twin
 
 
-def _own_handler(shared: logging.Handler) -> logging.Handler:
+def _own_handler(shared: logging.Handler, own: Belongings) -> logging.Handler:
     handler = type(shared)()
     handler.setFormatter(shared.formatter)
+    # pytest also adds it to loggers that do not propagate, and those are every rank's.
+    handler.addFilter(lambda _: here.belongings in (own, None))
     return handler
-
-
-class _CatchingLogs:
-    """In place of pytest's, which also adds the handler to the shared loggers that do not propagate."""
-
-    relays: ClassVar[set[int]] = set()
-    """The numbers of loggers at which those were last looked for."""
-
-    def __init__(self, handler: logging.Handler, level: int | None = None) -> None:
-        self._handler, self._level = handler, level
-
-    def __enter__(self) -> logging.Handler:
-        root = logging.root
-        if _REACHES_EVERY_LOGGER and len(root.manager.loggerDict) not in self.relays:
-            self.relays.add(len(root.manager.loggerDict))
-            for name, logger in list(root.manager.loggerDict.items()):
-                # torch takes a handler on its trace as a request to write one.
-                if isinstance(logger, logging.Logger) and not logger.propagate and name != "torch.__trace":
-                    logger.addHandler(_relay(logger))
-        root.addHandler(self._handler)
-        self._before = root.level
-        if self._level is not None:
-            self._handler.setLevel(self._level)
-            root.setLevel(min(root.level, self._level))
-        return self._handler
-
-    def __exit__(self, *_: object) -> None:
-        if self._level is not None:
-            logging.root.setLevel(self._before)
-        logging.root.removeHandler(self._handler)
-
-
-@functools.cache
-def _relay(logger: logging.Logger) -> logging.Handler:
-    """Hands a logger's records to pytest's handlers of whichever rank runs."""
-
-    class Relay(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            for handler in () if logger.propagate else logging.root.handlers:
-                if isinstance(handler, pytest_logging.LogCaptureHandler) and record.levelno >= handler.level:
-                    handler.handle(record)
-
-    return Relay()
 
 
 def _unshared(value: Any) -> Any:
@@ -136,7 +93,6 @@ def _render(
 
 @functools.cache
 def _install() -> None:
-    pytest_logging.catching_logs = _CatchingLogs  # type: ignore[misc,assignment]
     _before(FixtureDef, "execute", _claim_fixture)
     _before(pytest.MonkeyPatch, "setattr", _claim_attribute)
     _before(pytest.MonkeyPatch, "delattr", _claim_attribute)

@@ -85,7 +85,7 @@ def _noting_reduce_op(name: str) -> Callable[..., Any]:
 
     def method(self: MemoryGroup, *arguments: Any, **named: Any) -> Any:
         given = (getattr(each, "reduceOp", each) for each in (*arguments, *named.values()))
-        kinds = (each.op if type(each) is dist.ReduceOp else each for each in given)
+        kinds = (getattr(each, "op", each) for each in given)
         self.reduce_op = next((each.value for each in kinds if type(each) is dist.ReduceOp.RedOpType), 0)
         return inherited(self, *arguments, **named)
 

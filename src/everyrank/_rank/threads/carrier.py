@@ -203,8 +203,11 @@ class _Performance:
         except Stopped as signal:
             # An answer keeps the supervisor from killing the process.
             self._line.report(signal)
+            running: Any = self._ensemble.scheduler.running
             self._time_out()
-            self._wait()
+            # Nothing is left to run in a rank that is stuck in its teardown, and no other can get the turn.
+            if running is None or running.link.stage <= Stage.CALL:
+                self._wait()
 
     def _wait(self) -> None:
         """Returns when the ranks have ended, or when one cannot be made to."""

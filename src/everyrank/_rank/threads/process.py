@@ -32,6 +32,11 @@ _SCOPED = {
     ),
     "torch.distributed.tensor._random": ("_rng_tracker",),
 }
+_UNBOUNDED = (
+    ("_redistribute", "_gen_transform_infos"),
+    ("_redistribute", "_planner_cache"),
+    ("_collective_utils", "MeshTopoInfo", "build_from_mesh"),
+)
 
 
 def separate(rank: Rank) -> None:
@@ -133,7 +138,8 @@ def _separate_streams(rank: Rank) -> None:
 
 def forget_caches() -> None:
     """DTensor's caches that have no bound would keep every rank's meshes for as long as the carrier lives."""
-    planning: Any = sys.modules.get("torch.distributed.tensor._redistribute")
-    for name in ("_gen_transform_infos", "_planner_cache"):
-        cached = getattr(planning, name, None)
+    for module, *path in _UNBOUNDED:
+        cached: Any = sys.modules.get(f"torch.distributed.tensor.{module}")
+        for name in path:
+            cached = getattr(cached, name, None)
         getattr(cached, "cache_clear", getattr(cached, "clear", lambda: None))()
