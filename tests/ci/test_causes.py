@@ -54,6 +54,8 @@ def test_different_causes_stay_apart(one, other):
         ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB", "out of memory"),
         ("RuntimeError: [enforce fail] DefaultCPUAllocator: can't allocate memory", "out of memory"),
         ("MemoryError", "out of memory"),
+        ("Rank 1 of 2 was lost with node 1 (beta, 10.0.0.2) before the test had finished.", "lost node"),
+        ('failed on setup with "Node 1 (beta, 10.0.0.2) was lost: the connection closed."', ""),
         ("OSError: [Errno 28] No space left on device", "full disk"),
         ("AssertionError: assert 'CUDA out of memory' in ''", ""),
         ("assert 'Address already in use' == ''", ""),

@@ -38,9 +38,6 @@ def test_shared_folder(world, tmp_path):
 """
     launch = Launch(net, tmp_path, conftest=RECORD_STATUS, test_it=HEAD + tests)
     leader, other = launch.start(f"--basetemp={tmp_path / 'shared'}", processes=2, rendezvous="c10d").finish()
-    if other.cases:
-        # This rendezvous numbers the nodes by their addresses.
-        leader, other = other, leader
     for name in ("test_offer[ranks2]", "test_offer[ranksall]", "test_shared_folder[ranks2]"):
         leader.expect(name, "passed")
     leader.expect("test_offer[ranks5]", "skipped", "needs 5 ranks", "--nproc-per-node offers 2 + 2")
@@ -102,8 +99,12 @@ def test_it(world):
 
 TORCHRUN = {
     **dict.fromkeys(("RANK", "GROUP_RANK", "LOCAL_RANK", "MASTER_PORT"), "0"),
-    "WORLD_SIZE": "2", "GROUP_WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1",
-    "MASTER_ADDR": "127.0.0.1", "TORCHELASTIC_RUN_ID": "none", "EVERYRANK_SECRET": "",
+    "WORLD_SIZE": "2",
+    "GROUP_WORLD_SIZE": "2",
+    "LOCAL_WORLD_SIZE": "1",
+    "MASTER_ADDR": "127.0.0.1",
+    "TORCHELASTIC_RUN_ID": "none",
+    "EVERYRANK_SECRET": "",
 }
 
 

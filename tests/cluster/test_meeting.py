@@ -125,6 +125,17 @@ def test_the_port_of_an_earlier_run_is_passed_over(launches, later, held):
     assert [hello for hello, _ in joined] == [HELLO]
 
 
+def test_without_a_secret_nobody_is_taken_for_an_agent(launches, later, held):
+    leader, follower = (replace(launch, nodes=1, secret=b"") for launch in launches)
+    joined = []
+    gathering = later(meeting.gather, leader, joined)
+    for serves in (True, False):
+        held.callback(meeting.join(follower, replace(HELLO, serves=serves)).close)
+    gathering.result()
+    held.callback(joined[0][1].close)
+    assert [hello.serves for hello, _ in joined] == [False]
+
+
 def test_both_ends_name_a_wrong_secret(launches, later):
     joining = later(meeting.join, replace(launches[1], secret=b"t" * 16), HELLO)
     with pytest.raises(UsageError, match=r"Node 1 did not join within 3 s\. .*another secret"):

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 from support.nodes import RECORD_STATUS, Launch, network
+from support.platforms import needs_sim
 from support.project import wait_for
 
 CONFTEST = (
@@ -13,6 +14,7 @@ CONFTEST = (
 import time
 
 AT_IMPORT = [name for name in os.environ if "RANK" in name]
+os.environ["SIM_VISIBLE_DEVICES"] = {"0": "0", "1": "2,3"}[os.environ["NODE"]]
 
 def pytest_collection_finish():
     if os.environ["NODE"] == "1" and "RANK" not in os.environ:
@@ -24,7 +26,7 @@ def pytest_collection_finish():
 )
 
 TESTS = """
-import os, pathlib, signal, subprocess, sys, time
+import importlib.util, os, pathlib, signal, subprocess, sys, time
 import pytest, torch, torch.distributed as dist
 import everyrank
 from conftest import AT_IMPORT, MEETING
@@ -40,7 +42,8 @@ def place():
 
 @pytest.mark.ranks(1, 2, 3, "all")
 def test_places(world):
-    assert gathered(place()) == {1: ["00101"], 2: ["00201", "11201"], 3: ["00202", "00212", "11201"]}[world.size]
+    expected = {1: ["00101"], 2: ["00201", "11201"], 3: ["00202", "00212", "11201"]}
+    assert gathered(place()) == expected[world.size]
 
 @pytest.mark.ranks(4, nodes=4)
 def test_pretended_nodes():
@@ -52,7 +55,8 @@ def test_surroundings(world, tmp_path, tmp_path_factory):
     checkout = MEETING / f"checkout{node}"
     assert pathlib.Path.cwd() == pathlib.Path(__file__).parent == checkout
     assert [folder for folder in sys.path if "checkout" in folder and folder != str(checkout)] == []
-    assert tmp_path.is_relative_to(MEETING / f"tmp{node}") and tmp_path_factory.getbasetemp() in tmp_path.parents
+    assert tmp_path.is_relative_to(MEETING / f"tmp{node}")
+    assert tmp_path_factory.getbasetemp() in tmp_path.parents
     (tmp_path / str(world.rank)).touch()
     dist.barrier()
     assert sorted(os.listdir(tmp_path)) == {"0": ["0", "1"], "1": ["2", "3"]}[node]
@@ -90,6 +94,18 @@ def test_values(leaders, value):
 def test_many_calls():
     for _ in range(300):
         dist.all_reduce(torch.zeros(1))
+
+@pytest.mark.skipif(not importlib.util.find_spec("simulated_device"), reason="not installed")
+@pytest.mark.parametrize("turn", [1, 2])
+def test_devices(turn):
+    def own(world):
+        x = torch.ones(1, device=world.device)
+        dist.all_reduce(x)
+        return os.environ["NODE"], world.device.index, torch.sim.physical_index(), x.item()
+
+    assert everyrank.run(own, "all", device="sim") == [("0", 0, 0, 3), ("1", 0, 2, 3), ("1", 1, 3, 3)]
+    with pytest.raises(everyrank.WorldSkipped, match="needs 4 sim devices, and the nodes offer 1 . 2"):
+        everyrank.run(own, 4, device="sim")
 
 pooled = []
 
@@ -228,6 +244,12 @@ def run(launch):
 )
 def test_what_should_pass(run, name):
     run.expect(name, "passed")
+
+
+@needs_sim
+def test_each_node_gives_its_own_devices(run):
+    run.expect("test_devices[1]", "passed")
+    run.expect("test_devices[2]", "passed")
 
 
 def test_what_cannot_span_nodes_says_so(run):

@@ -1,4 +1,4 @@
-"""Two nodes for real torchrun: network namespaces joined by a veth pair where we may make them, else loopback."""
+"""Two nodes for real torchrun: network namespaces joined by veth where we may make them, else loopback."""
 
 import secrets
 import shutil
@@ -33,7 +33,7 @@ def network():
             claim = held.enter_context(socket.socket())
             claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             claim.bind(("127.0.0.1", 0))
-            made = Network(["127.0.0.1"] * 2, [[], []], claim.getsockname()[1])
+            made = Network(["127.0.0.1", "127.0.0.2"], [[], []], claim.getsockname()[1])
         yield made
 
 
@@ -121,7 +121,7 @@ class Launch:
 
     def statuses(self):
         """Of the pytest processes, where the project has RECORD_STATUS in its conftest.py."""
-        return [int(path.read_text()) for path in self.folder.glob("status*")]
+        return [int(path.name.rpartition("-")[2]) for path in self.folder.glob("status*")]
 
 
 RECORD_STATUS = """
@@ -134,5 +134,5 @@ def pytest_sessionstart(session):
     sessions.append(session)
 
 def pytest_unconfigure():
-    (MEETING / f"status{os.getpid()}").write_text(str(int(sessions[0].exitstatus)))
+    (MEETING / f"status-{os.getpid()}-{int(sessions[0].exitstatus)}").touch()
 """

@@ -55,7 +55,7 @@ class Crew:
         told: Sequence[Mapping[str, str]],
         network: Mapping[str, str] | None = None,
     ) -> Crew:
-        """`told` has torchrun's variables for each rank. With `network`, the world has ranks elsewhere too."""
+        """`told` has torchrun's variables for each rank. With `network`, there are ranks elsewhere too."""
         with ExitStack() as held:
             reservation = held.enter_context(_platform.reserve(spec, loopback=network is None))
             shared = {

@@ -85,8 +85,7 @@ class Agent:
 
     def _take(self, kind: Kind, number: int, body: bytes) -> None:
         if kind is Kind.REQUEST:
-            request, arguments = pickle.loads(body)
-            self._work.put(partial(self._answer, number, request, arguments))
+            self._work.put(partial(self._answer, number, body))
         elif (relay := self._relays.get(number)) is None:
             pass
         elif kind is Kind.MESSAGE:
@@ -99,8 +98,10 @@ class Agent:
         elif kind is Kind.TAKEN:
             relay.taken(int(body))
 
-    def _answer(self, number: int, request: str, arguments: tuple[object, ...]) -> None:
+    def _answer(self, number: int, body: bytes) -> None:
+        reply: tuple[object, str | None]
         try:
+            request, arguments = pickle.loads(body)
             reply = getattr(self, request)(*arguments), None
         except (UsageError, WorldError) as error:
             reply = None, str(error)

@@ -149,7 +149,7 @@ def _plain(address: str) -> str:
 
 
 def _tune(connection: socket.socket) -> None:
-    """The kernel watches over the leader, which may sit in a debugger or hold the GIL for as long as it likes."""
+    """The kernel watches over the leader, which may be suspended, or hold the GIL for minutes."""
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name, value in (
         ("TCP_NODELAY", 1),

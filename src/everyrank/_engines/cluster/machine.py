@@ -17,7 +17,7 @@ _INTERFACES = ("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME")
 
 
 def network(address: str) -> dict[str, str]:
-    """Points gloo at the interface that has this address. It would offer whatever the machine's name means."""
+    """Points gloo at the interface with this address. It would offer whatever the machine's name means."""
     for interface, entries in psutil.net_if_addrs().items():
         if any(entry.address.partition("%")[0] == address.partition("%")[0] for entry in entries):
             return {name: os.environ.get(name, interface) for name in _INTERFACES}

@@ -40,7 +40,8 @@ def gather(launch: Launch, joined: list[tuple[Hello, Link]]) -> None:
             except (OSError, TypeError, ValueError):
                 admitted.close()
                 continue
-            if hello.rank in absent:
+            # The ticket is in the open store. It is good for waiting, and not for sending us pickles.
+            if hello.rank in absent and (launch.secret or not hello.serves):
                 joined.append((hello, admitted))
             else:
                 admitted.close()

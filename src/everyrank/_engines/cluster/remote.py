@@ -51,10 +51,11 @@ class Node:
 
     def ask(self, request: str, *arguments: object) -> Future[Any]:
         """Calls a method of the agent. The future's only error is a UsageError that names the node."""
+        body = pickle.dumps((request, arguments))
         number, future = next(self.numbers), Future[Any]()
         with self._lock:
             self._asked[number] = future
-        self.link.send(Kind.REQUEST, number, pickle.dumps((request, arguments)))
+        self.link.send(Kind.REQUEST, number, body)
         if self.lost is not None:
             self._disappoint()
         return future

@@ -1,4 +1,4 @@
-"""pytest under torchrun. Every process collects; the first runs the tests and reports, and the others follow it.
+"""pytest under torchrun. Every process collects; the first runs the tests and reports, and the others follow.
 
 The first process of each other node serves as its agent. The rest only wait for the exit status.
 """
@@ -104,7 +104,7 @@ class _Member:
         files = {item.nodeid.partition("::")[0]: item.path for item in items}
         return replace(
             hello,
-            software=f"Python {sys.version_info[0]}.{sys.version_info[1]} and everyrank {version('everyrank')}",
+            software=f"{sys.implementation.cache_tag} and everyrank {version('everyrank')}",
             tests=[item.nodeid for item in items],
             files={name: _digest(path) for name, path in files.items()},
             problem=self._problem,
