@@ -1,5 +1,5 @@
 # gloo over TLS, MPI and UCC. Each needs an environment of its own, so none is part of `make test`.
-# docs/tested-backends.md says what they need.
+# docs/tested-backends.md says what they need, and why two of them end with an error.
 
 ENVS := $(CURDIR)/.envs
 BASE_PYTHON ?= python3
