@@ -1,6 +1,7 @@
 """Ranks under mpirun. The tests that need MPI skip without it; `make conform-mpi` runs them."""
 
 import os
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -16,6 +17,10 @@ from everyrank._engines.process import StartError
 from everyrank._model.spec import WorldSpec
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="mpirun is started on POSIX only")
+# A skip by `run` is a WorldError too, which `pytest.raises` would take for the failure that it expects.
+needs_mpi = pytest.mark.skipif(
+    not dist.is_mpi_available() or shutil.which("mpirun") is None, reason="needs torch's MPI backend"
+)
 
 
 def start_with(script, folder):
@@ -57,6 +62,7 @@ def test_mpi_and_everyrank_number_the_ranks_alike(world, engine):
     assert x.item() == 6
 
 
+@needs_mpi
 def test_a_crash_names_its_rank_and_leaves_nothing():
     def crash(world):
         print(f"I am {world.rank}")
@@ -73,6 +79,7 @@ def test_a_crash_names_its_rank_and_leaves_nothing():
     assert set(Path("/dev/shm").glob("sm_segment*")) <= segments
 
 
+@needs_mpi
 def test_an_abort_by_mpi_is_quoted():
     def truncate(world):
         # Both sizes are small, or Open MPI would choose an algorithm for each and hang.
@@ -85,6 +92,7 @@ def test_an_abort_by_mpi_is_quoted():
     assert "MPI_ERR_TRUNCATE" in caught.value.outcomes[2].stderr
 
 
+@needs_mpi
 def test_the_checker_sees_mpi():
     def disagree(world):
         dist.all_reduce(torch.ones(1), dist.ReduceOp.MAX if world.rank else dist.ReduceOp.SUM)
