@@ -68,7 +68,7 @@ def test_nodes_that_collected_different_tests(net, tmp_path):
     assert launch.statuses() == [4, 4]
 
 
-def test_a_node_that_falls_silent(net, tmp_path):
+def test_a_node_that_falls_silent_fails_even_a_run_that_expects_it(net, tmp_path):
     conftest = RECORD_STATUS + "(MEETING / f\"pid{os.environ['NODE']}\").write_text(str(os.getpid()))"
     agent = "int((pathlib.Path(os.environ['MEETING']) / 'pid1').read_text())"
     cut = (
@@ -77,12 +77,16 @@ def test_a_node_that_falls_silent(net, tmp_path):
         else f"os.kill({agent}, signal.SIGSTOP)"
     )
     tests = f"""
-@pytest.mark.ranks(2)
-def test_it(world):
+import everyrank
+
+def cut_off(world):
     if world.rank == 1:
-        (pathlib.Path(os.environ["MEETING"]) / "cut").touch()
         {cut}
     time.sleep(600)
+
+def test_it():
+    with pytest.raises(everyrank.RankCrashedError, match="Rank 1 of 2 was lost with node 1"):
+        everyrank.run(cut_off, 2)
 """
     launch = Launch(net, tmp_path, conftest=conftest, test_it=HEAD + tests).start()
     wait_for(launch.statuses, seconds=400)
@@ -91,7 +95,7 @@ def test_it(world):
     else:
         os.kill(int((tmp_path / "pid1").read_text()), signal.SIGCONT)
     leader, other = launch.finish()
-    leader.expect("test_it[ranks2]", "failed", "Rank 1 of 2 was lost with node 1 (")
+    leader.expect("test_it", "passed")
     assert "was lost: it was silent for 7 s" in leader.output
     assert "node 1: Node 0 (" in other.output
     assert launch.statuses() == [1, 1]
