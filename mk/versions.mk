@@ -3,7 +3,7 @@
 CONDA ?= micromamba
 oldest_CONDA := python=3.10 'pytorch=2.6.0=cpu_generic*'
 oldest_PIP := 'pytest==8.0.*'
-newest_CONDA := python=3.13 'pytorch=2.14.1=cpu_generic*'
+newest_CONDA := python=3.13 'pytorch=2.14.1=cpu_*'
 newest_PIP := pytest
 PLUGINS := expecttest hypothesis pytest-asyncio pytest-cov pytest-randomly pytest-rerunfailures pytest-timeout pytest-xdist
 

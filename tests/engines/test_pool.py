@@ -6,6 +6,7 @@ import os
 
 import psutil
 import pytest
+import torch
 from support.project import Project
 
 import everyrank
@@ -141,6 +142,15 @@ def test_a_teardown_that_fails_after_the_pools_last_test_fails_the_run(tmp_path)
     """
     run = Project(tmp_path, test_it=tests).pytest()
     assert run.code == 1 and "ValueError: in the end" in run.output
+
+
+def test_a_rank_that_cannot_be_kept_leaves_as_a_forked_one_would():
+    def body(world):
+        # Only rank 1 finds the mismatch. Rank 0 learns of it when the connection closes.
+        with pytest.raises(RuntimeError):
+            torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2 + world.rank, 2))
+
+    assert everyrank.run(body, 2, engine="pool", timeout=60) == [None, None]
 
 
 def test_idle_pools_are_bounded_and_a_dead_one_is_replaced():

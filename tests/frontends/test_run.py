@@ -73,8 +73,9 @@ def test_an_error_can_be_pickled():
 def test_a_skip_is_a_skip():
     with pytest.raises(unittest.SkipTest, match=r"no reason \(ranks 0-1\)"):
         everyrank.run(lambda world: pytest.skip("no reason"), 2)
-    with pytest.raises(everyrank.WorldSkipped, match="cuda"):
+    with pytest.raises(everyrank.WorldSkipped, match="cuda") as caught:
         everyrank.run(print, 64, device="cuda")
+    assert not isinstance(caught.value, everyrank.WorldError)
 
 
 def strike(failure):

@@ -101,6 +101,21 @@ def test_all_ranks_can_be_restarted_more_than_once():
     assert counts == [((3, None), "2")] * 2
 
 
+@pytest.mark.parametrize("mistake", ["assertion", "mismatch"])
+def test_a_restart_does_not_bury_what_failed_before_it(mistake):
+    def body(world):
+        first_try = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+        differs = first_try and world.rank == 0
+        dist.all_reduce(
+            torch.ones(1), dist.ReduceOp.MAX if differs and mistake == "mismatch" else dist.ReduceOp.SUM
+        )
+        assert not (differs and mistake == "assertion")
+        dist.barrier()
+
+    with pytest.raises(everyrank.RankFailedError):
+        everyrank.run(body, 2, faults=Fault("kill", rank=1, at=2, restart="all"))
+
+
 @pytest.fixture
 def talks():
     dist.barrier()

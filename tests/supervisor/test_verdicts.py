@@ -169,6 +169,20 @@ TESTS = """
         os.waitpid(pid, 0)
         assert world.rank == 0
 
+    def test_makes_the_group_again(world):
+        dist.init_process_group("gloo")
+
+    def test_collective_in_finally(world):
+        try:
+            {0: 0}[world.rank]
+            dist.all_reduce(torch.ones(1))
+        finally:
+            dist.barrier()
+
+    @pytest.mark.filterwarnings("error::everyrank.FindingWarning")
+    def test_finding_made_an_error_by_a_filter(world):
+        dist.all_reduce(torch.ones((2, 3) if world.rank else (6,)))
+
     def test_keyboard_interrupt_in_a_rank(world):
         raise KeyboardInterrupt
 
@@ -180,7 +194,7 @@ TESTS = """
 
 EXPECTED = {
     "test_all_skip": ("skipped", "no_such_module", "(ranks 0-1)"),
-    "test_one_skips_and_its_peer_waits": ("skipped", "not here (rank 1)"),
+    "test_one_skips_and_its_peer_waits": ("skipped", "not here (rank 1); rank 0 did not finish"),
     "test_a_skipped_ranks_teardown_does_not_meet_the_body": ("skipped", "not here (rank 1)"),
     "test_failure_beats_skip": ("failed", "Rank 1 of 2 failed: ValueError: real", "Rank 0 skipped"),
     "test_crash_beats_skip": ("failed", "Rank 1 of 2 was killed by SIGKILL"),
@@ -203,6 +217,9 @@ EXPECTED = {
     "test_method_without_brackets": ("failed", "body did not run", "brackets"),
     "test_method_never_awaited": ("failed", "body did not run", "awaited"),
     "test_forked_child_does_not_speak_for_the_rank": ("failed", "Rank 1 of 2 failed"),
+    "test_makes_the_group_again": ("failed", "init=False"),
+    "test_collective_in_finally": ("failed", "KeyError: 1, raised at test_verdicts.py:"),
+    "test_finding_made_an_error_by_a_filter": ("failed", "[shape-differs]", "Repeat with"),
     "test_keyboard_interrupt_in_a_rank": ("failed", "KeyboardInterrupt"),
 }
 

@@ -50,7 +50,12 @@ def only_on_rank_0(world, wrong):
         log(torch.ones(1))  # guilty
 
 
-@mistake("DDP forward with buffers on one rank", "collective-mismatch", size=3, says="DistributedDataParallel.forward")
+@mistake(
+    "DDP forward with buffers on one rank",
+    "collective-mismatch",
+    size=3,
+    says="DistributedDataParallel.forward",
+)
 def ddp_forward_on_one_rank(world, wrong):
     model = DDP(nn.BatchNorm1d(3))
     if world.rank == 0 or not wrong:
@@ -130,7 +135,11 @@ def unequal_roots(world, wrong):
     dist.broadcast(torch.ones(4), src=world.rank if wrong else 0)  # guilty
 
 
-@mistake("Splits of all_to_all that disagree", "argument-mismatch", says="sends 3 elements to rank 1, which expects 1")
+@mistake(
+    "Splits of all_to_all that disagree",
+    "argument-mismatch",
+    says="sends 3 elements to rank 1, which expects 1",
+)
 def unequal_splits(world, wrong):
     sends = [1, 3]
     receives = [1, 1] if wrong or world.rank == 0 else [3, 3]

@@ -72,6 +72,7 @@ def serve_on(
         if not hazards:
             _Nursery(control, parent).run()
     finally:
+        system.remove_openmp_file(os.getpid())
         os._exit(0)
 
 
@@ -206,6 +207,7 @@ class _Nursery:
             self._spared |= _children() - self._lives.keys()
         self._sweep()
         for pid, life in lives.items():
+            system.remove_openmp_file(pid)
             if self._watched.pop(life.fileno(), None) is not None:
                 self._poll.unregister(life)
             with life, suppress(OSError):
@@ -219,6 +221,7 @@ class _Nursery:
             for pid in strays:
                 with suppress(ChildProcessError):
                     os.waitpid(pid, 0)
+                system.remove_openmp_file(pid)
 
 
 def _children() -> set[int]:

@@ -28,7 +28,6 @@ _ERRORS = {
     Status.FAILED: errors.RankFailedError,
     Status.CRASHED: errors.RankCrashedError,
     Status.TIMED_OUT: errors.WorldTimeoutError,
-    Status.SKIPPED: errors.WorldSkipped,
 }
 
 
@@ -83,9 +82,10 @@ def required(lack: str) -> str:
     return f"{lack.rstrip('.')}. That would skip the test, which --ranks-require forbids."
 
 
-def error_of(verdict: Verdict) -> errors.WorldError:
-    message = skip_reason(verdict) if verdict.status is Status.SKIPPED else render(verdict)
-    error = _ERRORS[verdict.status](message, verdict.outcomes, verdict.findings)
+def error_of(verdict: Verdict) -> Exception:
+    if verdict.status is Status.SKIPPED:
+        return errors.WorldSkipped(skip_reason(verdict))
+    error = _ERRORS[verdict.status](render(verdict), verdict.outcomes, verdict.findings)
     if verdict.causes:
         error.__cause__ = verdict.causes[0].exception
     return error

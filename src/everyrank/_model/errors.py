@@ -36,8 +36,11 @@ class WorldTimeoutError(WorldError):
     """The ranks had not finished at the deadline."""
 
 
-class WorldSkipped(WorldError, SkipTest):
-    """A rank skipped, or this machine lacks the device or the backend. A test that lets it out is skipped."""
+class WorldSkipped(SkipTest):
+    """A rank skipped, or this machine lacks the device or the backend.
+
+    A test that lets it out is skipped. It is no `WorldError`, which a test may be expecting.
+    """
 
 
 class FindingWarning(UserWarning):

@@ -6,6 +6,7 @@ import ctypes
 import os
 import signal
 import sys
+from contextlib import suppress
 from functools import cache
 
 LINUX = sys.platform == "linux"
@@ -60,6 +61,12 @@ def holds_nothing_but(inherited: set[str]) -> bool:
     except ChildProcessError:
         return descriptors() <= inherited
     return False
+
+
+def remove_openmp_file(pid: int) -> None:
+    """LLVM's and Intel's OpenMP keep one for each process, and only a leisurely exit removes it."""
+    with suppress(OSError):
+        os.unlink(f"/dev/shm/__KMP_REGISTERED_LIB_{pid}_{os.getuid()}")
 
 
 def flush_output() -> None:

@@ -52,9 +52,10 @@ def render(verdict: Verdict, repeat: str | None = None, *, bystanders: bool = Tr
 
 
 def skip_reason(verdict: Verdict) -> str:
-    return "; ".join(
-        f"{same[0].summary} ({who(same)})" for same in grouped(verdict.causes, lambda o: o.summary)
-    )
+    reasons = [f"{same[0].summary} ({who(same)})" for same in grouped(verdict.causes, lambda o: o.summary)]
+    if stopped := [o for o in verdict.outcomes if o.status is Status.STOPPED and o.stage is Stage.CALL]:
+        reasons.append(f"{who(stopped)} did not finish")
+    return "; ".join(reasons)
 
 
 def _has_error(verdict: Verdict) -> bool:
@@ -84,6 +85,10 @@ def _describe(group: Sequence[Outcome], size: int) -> str:
     if others:
         lines[0] += f"  (on {who(first)})"
         lines += _shortened([f"  {who(same)}: {same[0].summary}" for same in others])
+    if "default process group twice" in first[0].summary:
+        lines.append(
+            "The group is ready when a test starts. To make it yourself, give the marker init=False."
+        )
     if first[0].details:
         lines += ["", first[0].details.strip("\n")]
     return "\n".join(lines)

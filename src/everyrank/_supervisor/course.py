@@ -43,13 +43,14 @@ class Seat(Record):
 
 
 class Course:
-    def __init__(self, size: int, timeout: float, now: float, *, pooled: bool) -> None:
+    def __init__(self, size: int, timeout: float, now: float, *, pooled: bool, checked: bool) -> None:
         self.seats = [Seat(rank) for rank in range(size)]
         self.timeout = timeout
         self.stopping = False
         self.body: list[float] = []
         """When the body began, and when the last rank left it."""
         self._pooled = pooled
+        self._checked = checked
         self._began = now
         self._timing = False
         self._deadline = now + timeout + FOR_START
@@ -113,7 +114,9 @@ class Course:
     def _opens_early(self, seat: Seat, now: float) -> bool:
         if seat.in_test:
             return not self.sound
-        lingered = seat.stage is Stage.DESTROY and not self._pooled and now - seat.entered > LINGER
+        # A rank that could be kept waits on, since the checker will tell if a peer is waiting for it in turn.
+        stays = self._pooled and self._checked and seat.condition is not None
+        lingered = seat.stage is Stage.DESTROY and not stays and now - seat.entered > LINGER
         return self.stopping or (self.sound and lingered)
 
     def fit_for_another(self) -> bool:

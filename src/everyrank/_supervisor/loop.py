@@ -19,7 +19,7 @@ from everyrank._model.outcomes import Outcome, Stage, Status, Verdict
 from everyrank._rank import coverage, exceptions, system
 from everyrank._supervisor import stacks
 from everyrank._supervisor.audience import Audience as Audience
-from everyrank._supervisor.course import Course, Seat
+from everyrank._supervisor.course import AFTER_FAILURE, Course, Seat
 from everyrank._supervisor.line import Line, drain
 from everyrank._supervisor.output import Output
 from everyrank._supervisor.record import decide
@@ -72,14 +72,15 @@ class _Loop:
         self._now = self._terminal.clock
         self._watch = Watch(spec, trace=job.trace, stacks=self._dump_stacks)
         timeout = math.inf if debugger_attached() else spec.timeout
-        self._course = Course(spec.size, timeout, self._now(), pooled=job.keep)
+        self._course = Course(spec.size, timeout, self._now(), pooled=job.keep, checked=spec.check != "off")
         self._lines: dict[int, Line] = {}
         self._notes: list[str] = []
         self._holds: dict[int, list[str]] = defaultdict(list)
         self._fired = set(job.fired)
         self._revivals: dict[int, messages.Assignment] = {}
         self._kept: bool | None = None
-        self._own_fault = self._restart_all = False
+        self._own_fault = False
+        self._restart_at = math.inf
 
     def run(self, processes: Sequence[RankProcess]) -> Ending:
         for process, assignment in zip(processes, self._assignments, strict=True):
@@ -181,8 +182,7 @@ class _Loop:
                 self._holds[seat.rank].append(f"{seconds:g} s {where}")
                 self._course.extend(seconds)
             case messages.Struck():
-                self._struck(seat, message)
-                line.send(None)
+                self._struck(seat, line, message)
             case messages.OwnFault(traceback=text):
                 self._own_fault = True
                 self._fail(seat, Status.FAILED, "everyrank itself failed; please report this", text)
@@ -194,17 +194,19 @@ class _Loop:
         self._read_calls()
         self._watch.ended(seat.rank, cleanly=cleanly)
 
-    def _struck(self, seat: Seat, message: messages.Struck) -> None:
+    def _struck(self, seat: Seat, line: Line, message: messages.Struck) -> None:
         fault = self._spec.faults[message.index]
         self._fired.add(message.index)
         self._notes.append(f"As planned: the {fault}, {message.where}.")
+        seat.excused = fault.action in ("kill", "stall")
+        if fault.restart == "all":
+            # The victim waits to die with the others, so that whatever they report until then is their own.
+            self._restart_at = min(self._restart_at, self._now() + AFTER_FAILURE)
+            return
         if fault.action != "delay":
             self._tell_watch(seat, cleanly=False)
-        seat.excused = fault.action in ("kill", "stall")
-        if fault.restart == "all" and self._course.sound:
-            self._restart_all = True
-            self._kill(self._course.seats)
-        elif fault.restart:
+        line.send(None)
+        if fault.restart:
             self._revivals[seat.rank] = self._assignments[seat.rank].again(
                 frozenset(self._fired), message.meetings
             )
@@ -265,6 +267,8 @@ class _Loop:
             self._watch.poll(time.monotonic())
         if not course.stopping and (self._watch.fatal or course.must_stop(self._now())):
             self._stop()
+        elif course.sound and self._now() >= self._restart_at:
+            self._kill(course.live())
         elif course.out_of_time(self._now()):
             self._time_out(f"timed out after {course.timeout:g} s")
         self._kill(course.blocked(self._now()))
@@ -327,7 +331,8 @@ class _Loop:
         )
         tidy = all(seat.tidy for seat in seats)
         kept = bool(self._kept) and all(seat.done for seat in seats)
-        return Ending(verdict, kept, tidy, frozenset(self._fired), self._restart_all)
+        restart = self._restart_at < math.inf and not verdict.causes and not self._watch.fatal
+        return Ending(verdict, kept, tidy, frozenset(self._fired), restart)
 
 
 def _word_holds(holds: dict[int, list[str]]) -> list[str]:

@@ -98,7 +98,7 @@ def _outcome(record: Record, causes: Sequence[Outcome]) -> Outcome:
     incidents = list(record.incidents.values())
     if own:
         outcome = next((cause for cause in own if cause.status in _FAILURES), own[0])
-    elif incidents and incidents[0].outcome.status is Status.CRASHED:
+    elif incidents and (incidents[0].outcome.exit_code or 0) < 0:
         outcome = incidents[0].outcome
     elif incidents:
         summary = "lost the connection" if incidents[0].lost_peer else "was stopped"

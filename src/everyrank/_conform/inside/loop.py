@@ -49,9 +49,10 @@ def _classify(error: Exception) -> Report:
     text = f"{type(error).__name__}: {message or traceback.extract_tb(error.__traceback__)[-1].line}"
     if isinstance(error, TimeoutError) or _TIMED_OUT.search(message):
         return Report(Ending.TIMED_OUT, text, spent=True)
-    if isinstance(error, RuntimeError | ValueError | TypeError | AssertionError) and not _CUT_OFF.search(
-        message
-    ):
+    # torch's MPI backend declines a dtype or a reduce op by not finding it in a C++ table.
+    declined = isinstance(error, IndexError) and message.startswith("map::at")
+    clean = isinstance(error, RuntimeError | ValueError | TypeError | AssertionError)
+    if declined or (clean and not _CUT_OFF.search(message)):
         return Report(Ending.REFUSED, text)
     return Report(Ending.BROKE, text, spent=True)
 

@@ -16,7 +16,7 @@ from everyrank._engines.cluster import machine, places
 from everyrank._engines.cluster.link import Kind, Link
 from everyrank._engines.cluster.relay import Relay, background
 from everyrank._engines.crew import Crew
-from everyrank._model.errors import UsageError, WorldError
+from everyrank._model.errors import UsageError, WorldError, WorldSkipped
 from everyrank._model.messages import Assignment
 from everyrank._model.spec import WorldSpec
 
@@ -103,7 +103,7 @@ class Agent:
         try:
             request, arguments = pickle.loads(body)
             reply = getattr(self, request)(*arguments), None
-        except (UsageError, WorldError) as error:
+        except (UsageError, WorldError, WorldSkipped) as error:
             reply = None, str(error)
         except Exception:
             reply = None, f"the agent failed.\n{traceback.format_exc()}"

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from everyrank import _platform
 from everyrank._frontends.run import run
-from everyrank._model.errors import UsageError, WorldError
+from everyrank._model.errors import UsageError, WorldError, WorldSkipped
 from everyrank._model.spec import MOST_RANKS, WorldSpec
 from everyrank._platform import probes
 from everyrank._platform.choice import go_together
@@ -146,7 +146,7 @@ def _try(timeout: float, size: int = 2, **keywords: Any) -> Line:
     began = time.monotonic()
     try:
         sums = run(_all_reduce, size, timeout=timeout, **keywords)
-    except (WorldError, OSError) as error:
+    except (WorldError, WorldSkipped, OSError) as error:
         advice = [text for sign, text in _ADVICE.items() if sign in str(error)]
         return Line(FAILED, what, "\n".join([str(error).rstrip(), *advice]))
     expected = [float(2**size - 1), float(size)]

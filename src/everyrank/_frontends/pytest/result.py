@@ -77,7 +77,11 @@ class Result:
     def _conclude(self, verdict: Verdict) -> None:
         __tracebackhide__ = True
         self._add_output(verdict)
-        self._pass_on_warnings(verdict)
+        try:
+            self._pass_on_warnings(verdict)
+        except FindingWarning:
+            # The user's filters make it an error.
+            verdict = self._verdict = replace(verdict, status=Status.FAILED, stage=Stage.CALL)
         if verdict.status is Status.PASSED:
             return
         first = verdict.causes[0].exception if verdict.causes else None
@@ -194,7 +198,12 @@ class Result:
             return verdict
         briefly = tuple(replace(cause, details="") for cause in causes)
         earlier = () if verdict.status is Status.SKIPPED else verdict.causes
-        return replace(verdict, status=Status.FAILED, stage=Stage.CALL, causes=briefly + earlier)
+        # A rank that left a subtest early is out of step from then on, so findings come second.
+        later = (*map(str, verdict.findings), *verdict.notes)
+        causes = [*briefly, *earlier]
+        return replace(
+            verdict, status=Status.FAILED, stage=Stage.CALL, causes=tuple(causes), findings=(), notes=later
+        )
 
 
 def _as_outcome(rank: int, subtest: notes.Subtest) -> Outcome:

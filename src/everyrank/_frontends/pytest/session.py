@@ -81,7 +81,7 @@ def _fork_host(session: pytest.Session, ranked: list[pytest.Item], hazards: list
         return None
     # For a single small test the ranks can import what it needs side by side, and nothing that it does not.
     variant = ranked[0].stash[RANKED].variant if len(session.items) == len(ranked) == 1 else None
-    alone = variant is not None and isinstance(variant.size, int) and variant.size <= 2
+    alone = variant is not None and variant.size in (1, 2) and not settings.of(session.config).explore
     return Host.forked(partial(_warm_copy, session, () if alone else warming.LAZY))
 
 

@@ -14,6 +14,8 @@ from everyrank._rank.tap import operators, sites, waits
 from everyrank._rank.tap.operators import Operator, flatten
 from everyrank._rank.tap.recorder import Active, Flight, Known, Recorder
 
+__tracebackhide__ = True
+
 
 def install() -> None:
     found = {name: torch_private.operator("c10d", name) for name in operators.OPERATORS}

@@ -19,7 +19,7 @@ from everyrank._checker import wire
 from everyrank._checker.calls import Call
 from everyrank._rank import torch_private
 from everyrank._rank.tap.groups import Defaults
-from everyrank._rank.tap.sites import Origin
+from everyrank._rank.tap.sites import Origin, raised_at
 
 _BUFFER = 4 << 20
 _MOST_UNWAITED = 4096
@@ -181,10 +181,12 @@ class Recorder:
         error = sys.exc_info()[1]
         if error is None or error is self.outer_error:
             return ""
+        text = ""
         with suppress(Exception):
-            if text := str(error).strip():
-                return f"{type(error).__name__}: {text.splitlines()[0][:100]}"
-        return type(error).__name__
+            text = f": {str(error).strip().splitlines()[0][:100]}"
+        # If this call hangs, the exception never comes out, and this is all that the user learns of it.
+        places = [f", raised at {raised_at(error, self.root)}"] if error.__traceback__ else []
+        return "".join((type(error).__name__, text, *places))
 
     def close(self, *events: wire.Event) -> None:
         self.thread.newest = None

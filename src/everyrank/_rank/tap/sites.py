@@ -6,6 +6,7 @@ import os
 import re
 import sys
 import threading
+import traceback
 from types import CodeType, FrameType
 from typing import Literal, NamedTuple
 
@@ -137,6 +138,13 @@ def origin(frames: list[FrameType], handling: str, root: str) -> Origin:
     return Origin(
         Site(tuple(lines), api, via, handling), waiter, public, direct, tuple(f.f_code for f in frames)
     )
+
+
+def raised_at(error: BaseException, root: str) -> str:
+    """The innermost line of the user's in its traceback, or else the innermost of all."""
+    places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    file, line = next((place for place in reversed(places) if _kinds[place[0]] == _USER), places[-1])
+    return f"{file.removeprefix(root)}:{line}"
 
 
 def _is_telling(frame: FrameType) -> bool:

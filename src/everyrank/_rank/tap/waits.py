@@ -19,6 +19,8 @@ HELPER_FRAME = "blocking_helper"
 _BRIEF = 0.02
 """The end of a wait that took less goes out with the next event, which saves a write on each call."""
 
+__tracebackhide__ = True
+
 
 def install() -> None:
     wrap(dist.Work, "wait", _around_wait)
