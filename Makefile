@@ -13,7 +13,9 @@ demo: $(BASE)
 	$(BIN)/python examples/diagnosis.py
 
 test: $(READY)
-	$(BIN)/pytest -n 2 --dist loadfile
+	@# The tests start hundreds of interpreters, which under PYTHONDONTWRITEBYTECODE would each compile it again.
+	$(BIN)/python -m compileall -q src
+	$(BIN)/pytest -n 2 --dist loadfile $(PYTEST_ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check

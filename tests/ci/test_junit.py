@@ -33,6 +33,7 @@ class TestOuter:
 """
 
 
+@pytest.mark.skipif(pytest.version_tuple < (8, 2), reason="there the XML hides a rerun that passed")
 def test_what_real_pytest_and_rerunfailures_write(tmp_path):
     skipped = "import pytest; pytest.importorskip('no_such_module')"
     write(tmp_path, {"a.b/test_zoo.py": ZOO, "test_skipped.py": skipped})

@@ -3,6 +3,7 @@
 import unittest
 
 import pytest
+import torch
 
 from everyrank import RankCrashedError, RankFailedError, UsageError, WorldTimeoutError
 from everyrank.conformance import repeat, suite
@@ -28,7 +29,14 @@ def test_a_new_gap_fails_until_it_is_listed_and_again_when_it_closes(monkeypatch
 
 @pytest.mark.parametrize(
     ("flaw", "message"),
-    [("no-start", "The ranks did not start"), ("crashes-at-the-end", "'crashed: destroy_process_group'")],
+    [
+        ("no-start", "The ranks did not start"),
+        pytest.param(
+            "crashes-at-the-end",
+            "'crashed: destroy_process_group'",
+            marks=pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 does not call shutdown()"),
+        ),
+    ],
 )
 def test_a_world_that_starts_or_ends_badly_fails_its_tests(monkeypatch, flaw, message):
     monkeypatch.setenv("FLAW", flaw)

@@ -80,8 +80,11 @@ def test_ranks_have_what_torchrun_gives(world, engine):
 @pytest.mark.ranks(init=False, same_seed=True)
 def test_the_group_can_be_made_again_and_on_a_port_of_the_tests(world, engine, monkeypatch):
     assert world.group is None
+    # torch 2.6 can deadlock when a group is freed just after a collective.
+    groups = []
     for _ in range(3):
         dist.init_process_group("gloo")
+        groups.append(world.group)
         assert len(set(gathered(torch.rand(()).item()))) == 1
         # Bound with address reuse and never listening, it keeps the port for the store alone.
         holder = socket.socket()

@@ -148,4 +148,4 @@ def test_the_next_test_runs_and_the_run_fails(table):
 
 def test_a_timeout_shows_the_peer_that_is_stuck_in_cpp(table):
     text = table["test_cell[ranks2-fork-body-loop]"].text
-    assert text.index("in strike") < text.index("Rank 0 of 2 timed out") < text.index("in barrier")
+    assert text.index("in strike") < text.index("Rank 0 of 2 timed out") < text.index("work.wait()")

@@ -139,14 +139,16 @@ def wait_for(condition, seconds=120):
 
 
 def _read(results):
-    cases = {}
+    cases, places = {}, set()
     for element in ElementTree.parse(results).iter("testcase"):
         tag = next((child for child in element if child.tag in ("failure", "error")), element.find("skipped"))
         outcome = "passed" if tag is None else {"failure": "failed"}.get(tag.tag, tag.tag)
         if tag is not None and tag.get("type") == "pytest.xfail":
             outcome = "xfailed"
         name = element.get("name")
-        assert name not in cases or "rerun" in name, f"{name} has two results"
+        place = element.get("classname"), name
+        assert place not in places or "rerun" in name, f"{name} has two results"
+        places.add(place)
         cases[name] = Case(
             outcome,
             "" if tag is None else tag.get("message", ""),

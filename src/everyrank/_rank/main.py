@@ -196,8 +196,12 @@ class _Rank:
     def _depart(self, line: link.Link) -> None:
         if self._last_run is not None:
             self._last_run.retire(line)
+            import torch
             import torch.distributed as dist
 
+            if torch.__version__ < "2.7":
+                # There the last reference to a group joins gloo's threads under the GIL, which they may need.
+                self._undestroyed = list(dist.distributed_c10d._world.pg_map)
             # After a failure the peers may be gone, and NCCL would wait for them.
             if line.sound and dist.is_initialized():
                 dist.destroy_process_group()

@@ -66,5 +66,6 @@ def _lines(frames: list[tuple[str, str, str]]) -> list[str]:
 
 
 def waits_for_peers(dump: str) -> bool:
-    """Whether the main thread is inside torch.distributed."""
-    return "/torch/distributed/" in _THREAD.split(dump)[-1].replace("\\", "/")
+    """Whether the main thread is inside torch.distributed, or in a wait that the tap wraps."""
+    main = _THREAD.split(dump)[-1].replace("\\", "/")
+    return "/torch/distributed/" in main or "/_rank/tap/" in main
