@@ -93,19 +93,20 @@ class World:
 
 def calls(folder):
     print("| Step | Measure | Without the tap | With it | Added |\n|---|---|--:|--:|--:|")
-    worlds = [World(2, folder, tapped) for tapped in (False, True)]
-    for title, job, steps in (
-        ("`all_reduce` of 16 floats", "all_reduce", 500),
-        ("DDP, 3 layers of 256", "ddp", 60),
+    for title, size, job, steps in (
+        ("`all_reduce` of 16 floats, 1 rank", 1, "all_reduce", 500),
+        ("`all_reduce` of 16 floats, 2 ranks", 2, "all_reduce", 200),
+        ("DDP, 3 layers of 256, 2 ranks", 2, "ddp", 60),
     ):
+        worlds = [World(size, tempfile.mkdtemp(dir=folder), tapped) for tapped in (False, True)]
         # Taking turns spreads the machine's moods over both.
         rounds = [[world.run(job, steps) for world in worlds] for _ in range(ROUNDS + 1)][1:]
         for at, measure in enumerate(("wall time", "CPU time of the calling thread")):
             plain, tapped = (statistics.median(pair[side][at] for pair in rounds) * 1e6 for side in (0, 1))
             added = f"{tapped - plain:.0f} µs ({tapped / plain - 1:+.1%})"
-            print(f"| {title}, 2 ranks | {measure} | {plain:.0f} µs | {tapped:.0f} µs | {added} |")
-    for world in worlds:
-        world.close()
+            print(f"| {title} | {measure} | {plain:.0f} µs | {tapped:.0f} µs | {added} |")
+        for world in worlds:
+            world.close()
 
 
 def memory(folder):
