@@ -12,7 +12,7 @@ from everyrank._engines.crew import Crew
 from everyrank._model.outcomes import Status
 from everyrank._model.spec import WorldSpec
 from everyrank._supervisor import jobs
-from everyrank._supervisor.loop import Audience
+from everyrank._supervisor.audience import Audience
 
 
 class Detached:

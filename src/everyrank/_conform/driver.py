@@ -15,8 +15,8 @@ from everyrank._conform.target import Target, load
 from everyrank._model.errors import WorldError
 from everyrank._model.outcomes import Status, Verdict
 from everyrank._report.verdict import render
+from everyrank._supervisor.audience import Audience
 from everyrank._supervisor.jobs import function_job, tell_once
-from everyrank._supervisor.loop import Audience
 
 _GRACE = 2.0
 

@@ -199,9 +199,11 @@ class _Rank:
             import torch
             import torch.distributed as dist
 
+            from everyrank._rank import torch_private
+
             if torch.__version__ < "2.7":
                 # There the last reference to a group joins gloo's threads under the GIL, which they may need.
-                self._undestroyed = list(dist.distributed_c10d._world.pg_map)
+                self._undestroyed = torch_private.group_names()
             # After a failure the peers may be gone, and NCCL would wait for them.
             if line.sound and dist.is_initialized():
                 dist.destroy_process_group()

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections import Counter
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
+from everyrank._rank import torch_private
+
 _AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 
 
 def direct_to(host: str, port: int, meetings: Counter[int]) -> None:
     """`meetings` counts for each size, so that a smaller world in between puts nobody out of step."""
-    # The package's attribute of this name is a function, so ask for the module.
-    module: Any = sys.modules["torch.distributed.rendezvous"]
-    create = module._create_c10d_store
+    module, name = torch_private.store_seam()
+    create = getattr(module, name)
 
     def create_store(
         hostname: str, asked_port: int, rank: int, size: int, timeout: timedelta, *more: Any, **named: Any
@@ -35,4 +35,4 @@ def direct_to(host: str, port: int, meetings: Counter[int]) -> None:
             if promise is not None:
                 os.environ[_AGENT_STORE] = promise
 
-    module._create_c10d_store = create_store
+    setattr(module, name, create_store)

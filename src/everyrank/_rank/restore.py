@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from everyrank._rank import compiling
+from everyrank._rank import compiling, torch_private
 from everyrank._rank.state import change_environment
 
 
@@ -28,18 +27,13 @@ class _Settings:
     @classmethod
     def now(cls) -> _Settings:
         environ: Any = os.environ
-        mode = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
         return cls(
             environ._data.copy(),
             os.getcwd(),
             torch.get_default_dtype(),
-            mode and mode.device,
+            torch_private.default_device(),
             compiling.settings(),
         )
-
-
-def _groups() -> dict[dist.ProcessGroup, str]:
-    return dict(dist.distributed_c10d._world.pg_names)
 
 
 def _decoded(environment: set[tuple[Any, Any]]) -> dict[str, str]:
@@ -51,17 +45,17 @@ class Baseline:
 
     def __init__(self) -> None:
         self._settings: _Settings | None = _Settings.now()
-        self._groups = _groups()
+        self._groups = torch_private.group_names()
         self._default = dist.group.WORLD
 
     @contextmanager
     def lasting(self) -> Iterator[None]:
         """What changes inside this block, as a fixture of a wider scope is set up, is not put back."""
-        before, groups = _Settings.now(), _groups()
+        before, groups = _Settings.now(), torch_private.group_names()
         try:
             yield
         finally:
-            self._groups.update({group: name for group, name in _groups().items() if group not in groups})
+            self._groups.update(torch_private.group_names().items() - groups.items())
             if self._default is None and not groups:
                 self._default = dist.group.WORLD
             if self._settings is not None:
@@ -85,22 +79,19 @@ class Baseline:
         """None if the groups cannot be put back; else a value on which all ranks must agree."""
         if dist.group.WORLD is not self._default:
             return None
-        groups = _groups()
+        groups = torch_private.group_names()
         # A name that is not a serial number would be given again, and meet its old keys in the store.
         if any(group not in self._groups and not name.isdigit() for group, name in groups.items()):
             return None
-        return dist.distributed_c10d._world.group_count
+        return torch_private.groups_made()
 
     def restore_groups(self) -> None:
-        made = [group for group in _groups() if group not in self._groups]
+        made = [group for group in torch_private.group_names() if group not in self._groups]
         for group in made:
             dist.destroy_process_group(group)
-        if made and "torch.distributed.tensor" in sys.modules:
+        if made:
             # DTensor's cache would hand an equal mesh the names of the groups that are gone.
-            from torch.distributed.tensor import DTensor, debug
-
-            DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear()
-            getattr(debug, "_clear_sharding_prop_cache", lambda: None)()
+            torch_private.forget_sharding_plans()
 
 
 def _carry_over(before: _Settings, after: _Settings, onto: _Settings) -> None:

@@ -45,8 +45,10 @@ def set_threads() -> None:
 def seed_generators(seed: int) -> None:
     import torch
 
+    from everyrank._rank import torch_private
+
     random.seed(seed)
-    if torch._C._get_accelerator().type == "cpu":
+    if not torch_private.built_for_an_accelerator():
         # torch.manual_seed formats a stack trace for each absent accelerator, which takes milliseconds.
         torch.default_generator.manual_seed(seed)
     else:

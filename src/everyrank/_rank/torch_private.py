@@ -1,8 +1,9 @@
-"""All that ranks use of torch's private parts. The tests of the modules that call it hold each assumption."""
+"""What ranks use of torch's private parts. The tests of the modules that call it hold each assumption."""
 
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
@@ -199,3 +200,37 @@ def coalescing(group: Any, async_op: bool) -> Any:
 def default_store() -> Any:
     """The store on which the default group's members met."""
     return _c10d()._get_default_store()
+
+
+def group_names() -> dict[dist.ProcessGroup, str]:
+    """A copy, with every group that this rank belongs to."""
+    return dict(_c10d()._world.pg_names)
+
+
+def groups_made() -> int:
+    """The count from which the next group takes its name."""
+    return int(_c10d()._world.group_count)
+
+
+def default_device() -> torch.device | None:
+    """None unless one was set. Unlike `torch.get_default_device`, it touches no device."""
+    mode = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    return None if mode is None else torch.device(mode.device)
+
+
+def forget_sharding_plans() -> None:
+    if "torch.distributed.tensor" in sys.modules:
+        from torch.distributed.tensor import DTensor, debug
+
+        DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear()
+        getattr(debug, "_clear_sharding_prop_cache", lambda: None)()
+
+
+def store_seam() -> tuple[Any, str]:
+    """The function through which env:// and tcp:// get their store."""
+    # The package's attribute of this name is a function, so ask for the module.
+    return sys.modules["torch.distributed.rendezvous"], "_create_c10d_store"
+
+
+def built_for_an_accelerator() -> bool:
+    return bool(_C._get_accelerator().type != "cpu")

@@ -18,7 +18,7 @@ from everyrank._model.names import name_ranks
 from everyrank._model.outcomes import Outcome, Stage, Status, Verdict
 from everyrank._rank import coverage, exceptions, system
 from everyrank._supervisor import stacks
-from everyrank._supervisor.audience import Audience as Audience
+from everyrank._supervisor.audience import Audience
 from everyrank._supervisor.course import AFTER_FAILURE, Course, Seat
 from everyrank._supervisor.line import Line, drain
 from everyrank._supervisor.output import Output

@@ -19,7 +19,7 @@ from everyrank._rank.job import Job
 from everyrank._rank.threads.carrier import ThreadsJob
 from everyrank._rank.threads.messages import TURN, Printed, Said, Stuck, Summary
 from everyrank._supervisor import stacks
-from everyrank._supervisor.loop import Audience
+from everyrank._supervisor.audience import Audience
 from everyrank._supervisor.output import Output
 from everyrank._supervisor.record import Incident, Record, decide
 

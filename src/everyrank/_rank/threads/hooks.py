@@ -19,7 +19,7 @@ import torch.distributed as dist
 from torch.distributed import device_mesh, distributed_c10d
 
 from everyrank._model.errors import UsageError
-from everyrank._rank import tap
+from everyrank._rank import tap, torch_private
 from everyrank._rank.threads import backend, belongings
 from everyrank._rank.threads.ensemble import NAP, current_rank, here, starter
 
@@ -60,7 +60,7 @@ def install() -> None:
     torch._C._distributed_c10d._set_thread_isolation_mode(True)  # type: ignore[attr-defined]
     # Part of a mesh's hash, so that DTensor's caches never give one rank the plan of another.
     device_mesh.DeviceMesh._thread_id = property(_mesh_owner, lambda *_: None)  # type: ignore[assignment]
-    _wrap(sys.modules["torch.distributed.rendezvous"], "_create_c10d_store", _create_store)
+    _wrap(*torch_private.store_seam(), _create_store)
     _wrap(tap, "listen", _listen)
     _wrap(logging.StreamHandler, "emit", _emit)
     _tag_threads()
