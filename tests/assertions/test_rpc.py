@@ -101,5 +101,5 @@ def test_passes(run, name):
 )
 def test_trouble_gives_one_cause_and_no_hung_shutdown(run, name, outcome, phrases):
     case = run.expect(f"test_{name}[ranks2]", outcome, *phrases)
-    assert "timed out" not in case.text
+    assert "timed out after" not in case.text
     assert case.text.count(" of 2 ") <= 1

@@ -200,7 +200,7 @@ def function_job(
     sources = {
         name: module.__file__
         for name, module in list(sys.modules.items())
-        if name.encode() in call and "@py_builtins" in getattr(module, "__dict__", ()) and module.__file__
+        if "@py_builtins" in getattr(module, "__dict__", ()) and module.__file__ and name.encode() in call
     }
     return FunctionJob(call, sources)
 
