@@ -178,3 +178,26 @@ def test_misuse():
 def test_outside_a_rank():
     with pytest.raises(UsageError, match="only inside a rank"):
         assert_compiles(torch.sin, torch.ones(1))
+
+
+@pooled
+def test_arguments_keep_their_aliases_their_type_and_their_attributes():
+    def through_an_alias(a, b):
+        a.add_(1)
+        return a + b
+
+    x = torch.zeros(2)
+    assert assert_compiles(through_an_alias, x, x[:], backend="eager").output.tolist() == [2, 2]
+    assert x.tolist() == [0, 0]
+    weight = nn.Parameter(torch.ones(2))
+    weight.scale = 3
+    assert assert_compiles(lambda p: p * p.scale, weight, backend="eager").output.tolist() == [3, 3]
+
+
+@pooled
+def test_gradients_reach_through_a_captured_result():
+    leaf = torch.randn(4, requires_grad=True)
+    captured = leaf.exp()
+    x = torch.ones(4, requires_grad=True)
+    found = assert_compiles(lambda x: x * captured, x, backend="aot_eager", gradients=True)
+    assert torch.equal(found.output, captured) and leaf.grad is None

@@ -62,7 +62,7 @@ def assert_compiles(
 
     with closing(Trial(world, args, kwargs or {}, gradients=gradients)) as trial:
         with trial.finding_modules(fn), Operators() as operators, torch.compiler.set_stance("force_eager"):
-            eager = trial.run(fn)
+            eager = trial.run(fn, again=True)
         for mismatch in operators.mismatches():
             raise AssertionError(mismatch)
         # What an earlier call compiled would change this one's shapes, and count towards its limits.

@@ -6,6 +6,7 @@ Each step is decided by what all ranks have just been sent, so they make the sam
 from __future__ import annotations
 
 import pickle
+from collections import Counter
 from collections.abc import Iterator
 from hashlib import blake2b
 from typing import Any, NamedTuple, TypeVar
@@ -18,6 +19,7 @@ from everyrank._assertions.inside import own_calls, require_rank
 from everyrank._assertions.leaves import Leaf, flatten
 from everyrank._model.errors import UsageError
 from everyrank._model.names import name_ranks
+from everyrank._rank.threads.belongings import here
 
 T = TypeVar("T")
 
@@ -97,6 +99,11 @@ class _Comparison:
             return UsageError(f"assert_same() cannot compare the value of {name_ranks(troubles)}. {first}")
         if len({bounds for _, _, bounds in heard.values()}) > 1:
             return UsageError("The ranks gave assert_same() different tolerances. Give all of them the same.")
+        if (path := self._shared_between_threads()) is not None:
+            return UsageError(
+                f"{path} is the very same tensor on several ranks, so comparing it proves nothing. "
+                "On the thread engine the ranks share whatever was made at import: make it in the test."
+            )
         if len({summary for summary, _, _ in heard.values()}) == 1:
             return None
         suspects = list(_disagreements(self._gather(self._marks)))
@@ -109,6 +116,18 @@ class _Comparison:
                     )
                 return AssertionError("\n".join(lines))
         return None
+
+    def _shared_between_threads(self) -> str | None:
+        if here.belongings is None:
+            return None
+        tensors = {
+            at: leaf.value for at, leaf in self._leaves.items() if isinstance(leaf.value, torch.Tensor)
+        }
+        heard = self._gather({tensor.data_ptr(): at for at, tensor in tensors.items() if tensor.numel()})
+        holders = Counter(address for own in heard.values() for address in own)
+        return next(
+            (at for own in heard.values() for address, at in own.items() if holders[address] > 1), None
+        )
 
     def _explain(self, path: str, camps: list[list[int]]) -> list[str]:
         """Fetches one copy from each camp. Returns no lines if all are close to the largest camp's."""

@@ -70,13 +70,17 @@ class Trial:
             self._old_gradients.append((tensor, tensor.grad))
             tensor.grad = None
 
-    def run(self, fn: Callable[..., Any]) -> Effects:
-        """Leaves the arguments, the modules and the random generators as it found them."""
+    def run(self, fn: Callable[..., Any], *, again: bool = False) -> Effects:
+        """Leaves the arguments, the modules and the random generators as it found them.
+
+        `again` keeps the graph behind tensors that `fn` has captured, for the backward pass of a later run.
+        """
+        storages: dict[int, torch.UntypedStorage] = {}
         copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
         def copy(tensor: torch.Tensor) -> torch.Tensor:
             if id(tensor) not in copies:
-                root = _twin(awaited(tensor)).requires_grad_(tensor.requires_grad)
+                root = _twin(awaited(tensor), storages).requires_grad_(tensor.requires_grad)
                 # Autograd forbids writing to a leaf, and allows it for any other tensor.
                 copies[id(tensor)] = root, root if tensor.is_leaf else root.clone()
             return copies[id(tensor)][1]
@@ -90,7 +94,7 @@ class Trial:
                 output = fn(*args, **kwargs)
                 outputs = [awaited(tensor) for tensor in _tensors(output)]
                 if self._gradients:
-                    self._backward(outputs, [root for root, _ in copies.values()])
+                    self._backward(outputs, [root for root, _ in copies.values()], again)
                 roots = tree_map_only(torch.Tensor, lambda tensor: copies[id(tensor)][0], self._given)
                 with own_calls():
                     leaves = self._observe(output, (args, kwargs), roots)
@@ -122,7 +126,7 @@ class Trial:
         finally:
             random.setstate(state)
 
-    def _backward(self, outputs: list[Any], roots: list[torch.Tensor]) -> None:
+    def _backward(self, outputs: list[Any], roots: list[torch.Tensor], again: bool) -> None:
         outputs = [tensor for tensor in outputs if tensor.requires_grad]
         if not outputs:
             raise UsageError(
@@ -141,7 +145,7 @@ class Trial:
             .to(tensor.device, tensor.dtype)
             for output, tensor in zip(outputs, whole, strict=True)
         ]
-        torch.autograd.backward(whole, weights)
+        torch.autograd.backward(whole, weights, retain_graph=again)
 
     def _observe(self, output: object, given: Any, roots: Any) -> dict[str, Leaf]:
         values = {"output": output, **dict(_named(given))}
@@ -155,13 +159,22 @@ class Trial:
         return {leaf.path: leaf.copied() for leaf in leaves}
 
 
-def _twin(tensor: torch.Tensor) -> torch.Tensor:
-    """`clone` would make a strided tensor dense, and so compile another program than the user's."""
-    if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided or tensor.is_contiguous():
+def _twin(tensor: torch.Tensor, storages: dict[int, torch.UntypedStorage]) -> torch.Tensor:
+    """`clone` would make a strided tensor dense and part it from its aliases, which is another program."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout is not torch.strided:
         return tensor.detach().clone()
-    storage = tensor.untyped_storage().clone()
-    plain = tensor.detach().new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
-    return plain.conj() if tensor.is_conj() else plain
+    if (key := torch_private.storage_key(tensor)) not in storages:
+        storages[key] = tensor.untyped_storage().clone()
+    twin = (
+        tensor.detach()
+        .new_empty(0)
+        .set_(storages[key], tensor.storage_offset(), tensor.shape, tensor.stride())
+    )
+    twin = twin.conj() if tensor.is_conj() else twin
+    if isinstance(tensor, torch.nn.Parameter):
+        twin = torch.nn.Parameter(twin, tensor.requires_grad)
+    vars(twin).update(vars(tensor))
+    return twin
 
 
 def _named(given: Any) -> Iterator[tuple[str, torch.Tensor]]:

@@ -163,7 +163,8 @@ def world() -> World:
 
     if state.joined is None:
         raise UsageError(
-            "The `world` fixture exists only in ranks. Mark the test with @pytest.mark.ranks(2)."
+            "The `world` fixture, which `ranks_rpc` uses too, exists only in ranks. "
+            "Mark the test with @pytest.mark.ranks(2)."
         )
     return state.joined
 

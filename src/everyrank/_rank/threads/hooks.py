@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
+from importlib import import_module
 from typing import Any
 from unittest import mock
 
@@ -70,6 +71,8 @@ def install() -> None:
     for name in ("get", "multi_get", "wait"):
         _wrap(dist.Store, name, _wait_for_keys)
     _wrap(torch, "compile", _compile)
+    _wrap(torch.autograd.profiler.profile, "_prepare_trace", _refuse_to_profile)
+    _wrap(import_module("torch.distributed.tensor.parallel.loss"), "_enable_custom_loss_ops", _own_loss_ops)
     _wrap(mock._patch, "__enter__", _patch_attribute)
     _wrap(mock._patch_dict, "_patch_dict", _patch_entries)
     if hasattr(os, "register_at_fork"):
@@ -197,6 +200,20 @@ def _refuse_to_compile(*_: object, **__: object) -> None:
         "torch.compile cannot run on the thread engine, since all ranks would get the code compiled for the "
         "first. Use another engine, or set TORCHDYNAMO_DISABLE=1 to run it eagerly."
     )
+
+
+def _refuse_to_profile(*_: object, **__: object) -> None:
+    raise UsageError(
+        "torch's profiler serves one thread of a process at a time. Use another engine than thread."
+    )
+
+
+def _own_loss_ops(enable: Callable[[], None]) -> None:
+    """The first rank to leave `loss_parallel()` would end it for all."""
+    loss = sys.modules[enable.__module__]
+    for op in loss.customized_loss_ops:
+        current_rank().belongings.entry(loss.DTensor._op_dispatcher._custom_op_handlers, op)
+    enable()
 
 
 def _patch_attribute(enter: Callable[[Any], Any], patcher: Any) -> Any:
