@@ -9,9 +9,8 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from datetime import timedelta
-from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,11 +18,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-from everyrank._checker.calls import PATIENCE, UNCHECKED, Call, Group
+from everyrank._checker.calls import Call
 from everyrank._model.errors import UsageError
 from everyrank._rank import torch_private
-from everyrank._rank.threads.ensemble import Rank, current_rank, here
-from everyrank._rank.threads.exchange import Channel, Part
+from everyrank._rank.threads.ensemble import current_rank
+from everyrank._rank.threads.exchange import Channel
 from everyrank._rank.threads.operators import READERS, Place, Request
 from everyrank._rank.threads.work import MemoryWork
 
@@ -101,7 +100,6 @@ def install() -> None:
             setattr(MemoryGroup, name, _noting_reduce_op(name))
     c10d: Any = distributed_c10d
     c10d.ProcessGroupGloo = MemoryGroup
-    c10d._new_process_group_helper = partial(_make_group, c10d._new_process_group_helper)
     library = torch.library.Library("c10d", "IMPL")
     _libraries.append(library)
     with warnings.catch_warnings():
@@ -173,75 +171,3 @@ def _start(group: MemoryGroup, request: Request, timeout: float) -> MemoryWork:
     for listener in rank.listeners:
         listener(call)
     return MemoryWork(rank, channel, group.place.rank, request, call, started)
-
-
-def _make_group(
-    make: Callable[..., Any],
-    size: int,
-    place: int | None,
-    members: list[int],
-    backend: str,
-    store: Any,
-    name: str,
-    *more: Any,
-    **named: Any,
-) -> Any:
-    made = group, _ = make(size, place, members, backend, store, name, *more, **named)
-    rank, ours = here.rank, isinstance(group, MemoryGroup)
-    if rank is None or (ours and group.channel is not None):
-        return made
-    ensemble = rank.ensemble
-    if not members:
-        rank.realm = _realm(rank, store, size) if ours else None
-        if ours and size == len(ensemble.ranks):
-            epoch = ensemble.epochs.setdefault(rank.realm, len(ensemble.epochs))
-            ensemble.matcher.joined(rank.rank, epoch, group.place.rank, size)
-    key = rank.realm, name, tuple(members)
-    if key not in ensemble.channels:
-        epoch = ensemble.epochs.get(rank.realm, UNCHECKED)
-        ensemble.channels[key] = Channel(
-            Group(epoch, name, key[2] or tuple(range(size)), "gloo", not members)
-        )
-    channel = ensemble.channels[key]
-    if ours:
-        group.channel = channel
-        rank.alive.append(group)
-    if members:
-        _meet(rank, channel, place if ours else None, named.get("timeout"))
-    elif ours and store is not ensemble.stores.get("own"):
-        _meet(rank, channel, place, named.get("timeout"))
-    return made
-
-
-def _realm(rank: Rank, store: Any, size: int) -> Hashable:
-    """Ranks belong to one default group if they meet in one store, and each time that they do so."""
-    if store is rank.ensemble.stores.get("own"):
-        return "own"
-    founder = store.compare_set("everyrank/founder", "", f"{rank.rank}/{len(rank.alive)}")
-    return bytes(founder), (store.add("everyrank/joined", 1) - 1) // size
-
-
-def _meet(rank: Rank, channel: Channel, place: int | None, timeout: timedelta | None) -> None:
-    """The members wait for each other, as they do while gloo connects them."""
-    ensemble = rank.ensemble
-    rank.heed()
-    seconds = timeout.total_seconds() if timeout and timeout.total_seconds() < PATIENCE else math.inf
-    site, call = ensemble.sites.of_group(), channel.birth
-    if call is None or call.site is not site or call.timeout != seconds:
-        # Shared where it can be: the checker keeps each rank's until all have made it.
-        call = channel.birth = Call("new_group", channel.group, site, timeout=seconds)
-    number = -1 if channel.group.default else rank.issue(call)
-    if place is not None:
-        part = Part(rank, place, Request("new_group"), call)
-        if meeting := channel.post(part, None):
-            for each in meeting.parts:
-                if each.owner.waiting:
-                    ensemble.scheduler.wake(each.owner)
-            ensemble.scheduler.give_way(rank)
-        if not rank.wait_until(lambda: part.meeting is not None, [number], seconds):
-            ensemble.matcher.broke(rank.rank, [number])
-            raise dist.DistStoreError(
-                f"Timed out after {seconds:g} s, waiting for the group's other members."
-            )
-    ensemble.matcher.completed(rank.rank, number)
-    rank.heed()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import faulthandler
+import gc
 import pickle
 import sys
 import threading
@@ -88,7 +89,10 @@ class _Performance:
         ensemble, line = self._ensemble, self._line
         ensemble.stores["own"] = dist.HashStore()
         process.open_lines.add(line)
+        thresholds = gc.get_threshold()
         try:
+            # As often for each rank as in a process of its own, since every collection visits all of them.
+            gc.set_threshold(thresholds[0] * len(ensemble.ranks), *thresholds[1:])
             for rank in ensemble.ranks:
                 rank.thread = threading.Thread(target=self._live, args=[rank], name=f"rank {rank.rank}")
                 rank.thread.daemon = True
@@ -97,6 +101,7 @@ class _Performance:
             self._watch()
         finally:
             process.open_lines.clear()
+            gc.set_threshold(*thresholds)
         line.send(Note(self._summary()))
         if ensemble.failed or ensemble.fatal or self._own_fault or not ensemble.scheduler.over.is_set():
             # Nobody knows what the ranks have left behind, so this carrier takes no other job.

@@ -21,7 +21,7 @@ from torch.distributed import device_mesh, distributed_c10d
 
 from everyrank._model.errors import UsageError
 from everyrank._rank import tap, torch_private
-from everyrank._rank.threads import backend, belongings
+from everyrank._rank.threads import backend, belongings, groups
 from everyrank._rank.threads.ensemble import NAP, current_rank, here, starter
 
 _WORLD_TABLES = (
@@ -55,6 +55,8 @@ c10d_world = _World()
 def install() -> None:
     backend.install()
     c10d: Any = distributed_c10d
+    c10d._new_process_group_helper = functools.partial(groups.make_group, c10d._new_process_group_helper)
+    _wrap(device_mesh, "new_group", groups.make_mesh_group)
     c10d_world.begin()
     c10d._world = c10d_world
     # The C++ tables of groups by name, and of functional collectives in flight.
