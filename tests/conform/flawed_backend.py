@@ -98,7 +98,7 @@ class Flawed(dist.ProcessGroup):
             store, rank, size, timedelta(hours=1) if flaw("no-timeout") else timeout
         )
         self._name = ""
-        self._closed = False
+        self._closed = self._deaf = False
         self._thread = futures.ThreadPoolExecutor(1)
 
     def getBackendName(self):
@@ -247,6 +247,11 @@ class Flawed(dist.ProcessGroup):
 
     def alltoall(self, outputs, inputs, options=None):
         require(len(inputs) == self.size(), "list")
+        if flaw("refusal-deafens") and inputs[0].dtype in (torch.float16, torch.int16, torch.int8):
+            self._deaf = self._deaf or inputs[0].dtype == torch.int16
+            raise RuntimeError("no such dtype")
+        if self._deaf:
+            return Done(outputs)
         for output, parts in zip(outputs, self._everyones(inputs), strict=False):
             write(output, parts[self.rank()])
         return Done(outputs)

@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from everyrank._conform.cases import FAULTS, Grade
+from everyrank._conform.blame import settle
+from everyrank._conform.cases import FAULTS, Grade, Result
 from everyrank._conform.catalogue import END, START, catalogue
 from everyrank._conform.driver import run_cases
 from everyrank._conform.selectors import Index
@@ -101,6 +102,28 @@ def test_a_case_that_ends_its_world_is_blamed_and_the_rest_run(flaw, grade, deta
     assert [result.case.dtype for result in results] == ["", "int32", "int8", "uint8", ""]
     assert [result.grade for result in results] == [*[Grade.SUPPORTED] * 2, grade, *[Grade.SUPPORTED] * 2]
     assert re.search(detail, results[2].detail)
+
+
+def test_an_error_that_spoils_later_cases_is_blamed_in_their_place():
+    results = run("refusal-deafens", "all_to_all float16|int64|int16|int8|uint8|bool", size=2)
+    assert {result.case.dtype: result.grade.value for result in results[1:-1]} == {
+        **dict.fromkeys(("int64", "uint8", "bool"), "supported"),
+        **dict.fromkeys(("float16", "int8"), "unsupported"),
+        "int16": "crashed",
+    }
+    (detail,) = [result.detail for result in results if result.grade is Grade.CRASHED]
+    assert "no such dtype; after that, all_to_all uint8 sync world plain ranks2 ended as wrong" in detail
+
+
+def test_a_fault_that_does_not_happen_again_is_still_a_fault():
+    refused, wrong = catalogue([2])[:2]
+    (result,) = settle(
+        Result(wrong, Grade.WRONG, "1, expected 2"),
+        [Result(refused, Grade.UNSUPPORTED)],
+        lambda cases: Result(cases[-1], Grade.SUPPORTED),
+    )
+    assert (result.case, result.grade) == (wrong, Grade.WRONG)
+    assert result.detail == "1, expected 2; it did not happen again in a fresh world"
 
 
 def test_a_timeout_that_never_fires_is_caught():

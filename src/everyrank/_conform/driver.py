@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from everyrank._conform import grading
-from everyrank._conform.cases import Case, Grade, Result
+from everyrank._conform import blame, grading
+from everyrank._conform.cases import FAULTS, Case, Grade, Result
 from everyrank._conform.catalogue import END, OPERATIONS, START
 from everyrank._conform.messages import Ended, Ending, Reached, Report, Stumbled
 from everyrank._conform.target import Target, load
@@ -96,19 +96,30 @@ class _Run:
         if world.reached == len(world.ended):
             self._record(grading.grade_unfinished(case, world.stumbles, verdict, self.target.limit))
             self.on_progress(case)
-        elif not grading.leaves_doubt(case, world.ended[-1]):
+        if self.results[case].grade in FAULTS:
+            earlier = zip(world.cases, world.ended[: world.reached], strict=False)
+            errors = [self.results[each] for each, reports in earlier if grading.raised(each, reports)]
+            for result in blame.settle(self.results[case], errors, self._rerun):
+                self._record(result)
+        if world.reached < len(world.ended) and not grading.leaves_doubt(case, world.ended[-1]):
             probed = self.probe is not False and grading.needs_probe(case, world.ended[-1])
             if not probed or self._probe_means_something():
                 self._record(grading.grade_aftermath(self.results[case], verdict, self.target.limit))
         if self.results[case].grade is Grade.HUNG:
             self._spare_the_likes_of(case, world.cases[world.reached + 1 :])
 
+    def _rerun(self, cases: Sequence[Case]) -> Result | None:
+        world, verdict = self._launch(cases, lambda _: None)
+        if len(world.ended) == len(cases):
+            return grading.grade_reports(cases[-1], dict(enumerate(world.ended[-1])))
+        if world.reached == len(cases) - 1:
+            return grading.grade_unfinished(cases[-1], world.stumbles, verdict, self.target.limit)
+        return None
+
     def _probe_means_something(self) -> bool:
         if self.probe is None:
-            world, _ = self._launch(
-                [Case("all_reduce", self.target.spec.size, "float32", "sum")], lambda _: None
-            )
-            self.probe = bool(world.ended) and all(each.ending is Ending.RIGHT for each in world.ended[0])
+            result = self._rerun([Case("all_reduce", self.target.spec.size, "float32", "sum")])
+            self.probe = result is not None and result.grade is Grade.SUPPORTED
         return self.probe
 
     def _spare_the_likes_of(self, hung: Case, later: Sequence[Case]) -> None:

@@ -25,6 +25,11 @@ def leaves_doubt(case: Case, reports: Sequence[Report]) -> bool:
     return any(report.spent for report in reports) or (OPERATIONS[case.operation].paired and len(refused) > 1)
 
 
+def raised(case: Case, reports: Sequence[Report]) -> bool:
+    """Whether the backend left a call by an error, and so perhaps half done."""
+    return case.operation == "invalid_argument" or any(report.ending is Ending.REFUSED for report in reports)
+
+
 def needs_probe(case: Case, reports: Sequence[Report]) -> bool:
     """Whether something happened that may have broken the group."""
     return case.operation == "invalid_argument" or any(report.ending in _GRADES for report in reports)

@@ -9,6 +9,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ import torch.distributed as dist
 
 from everyrank._conform.cases import Case
 from everyrank._conform.catalogue import FAMILIES, groups_of
-from everyrank._conform.grading import leaves_doubt, needs_probe
+from everyrank._conform.grading import leaves_doubt, needs_probe, raised
 from everyrank._conform.inside.collectives import finish
 from everyrank._conform.inside.huddle import Huddle
 from everyrank._conform.inside.trial import Mismatch, Seat, Trial
@@ -133,8 +134,12 @@ def _start(world: Any, cases: Sequence[Case], folder: Path) -> _Runner:
 def run_cases(world: Any, folder: Path, cases: Sequence[Case], probe: bool, *imported: object) -> None:
     """With `probe`, checks after every error that the world still works."""
     runner = _start(world, cases, folder)
+    after_an_error = False
     for index, case in enumerate(cases):
         report = runner.attempt(case)
+        if after_an_error and report.ending is Ending.MISMATCH:
+            # The error may be to blame, and would then spoil the cases after this one too.
+            report = replace(report, spent=True)
         if report.ending not in (Ending.RIGHT, Ending.IDLE):
             link.note(Stumbled(index, report))
         reports = tuple(runner.seat.huddle.share(f"case {index}", report))
@@ -144,6 +149,7 @@ def run_cases(world: Any, folder: Path, cases: Sequence[Case], probe: bool, *imp
             return
         if probe and needs_probe(case, reports) and not runner.works(f"probe {index}"):
             return
+        after_an_error = after_an_error or raised(case, reports)
         link.note(Reached(index + 1))
 
 
