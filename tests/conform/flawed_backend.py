@@ -111,6 +111,9 @@ class Flawed(dist.ProcessGroup):
     def group_name(self):
         return self._name
 
+    def _get_backend(self, device):
+        return self
+
     def shutdown(self):
         if flaw("crashes-at-the-end"):
             os.abort()

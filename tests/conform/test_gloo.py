@@ -8,7 +8,6 @@ from everyrank.conformance import suite
 
 ALWAYS = [
     "wrong: broadcast|all_reduce|reduce|scatter strided",
-    "wrong: invalid_argument all_to_all_single-indivisible ranks2|ranks4",
     "crashed: reduce_scatter_tensor* scalar",
     "unsupported: *broadcast|*reduce*|*gather*|scatter|*all_to_all* int16",
     "unsupported: *broadcast|*gather*|scatter|*all_to_all* float8_e4m3fn",
@@ -20,9 +19,12 @@ ALWAYS = [
     "unsupported: all_to_all_uneven world",
     "unsupported: all_to_all_uneven ranks3|ranks4",
 ]
+INDIVISIBLE = "wrong: invalid_argument all_to_all_single-indivisible ranks2|ranks4"
 BY_RELEASE = {
-    "2.13": ["wrong: reduce_scatter strided"],
+    "2.14": ["wrong: reduce_scatter strided"],
+    "2.13": ["wrong: reduce_scatter strided", INDIVISIBLE],
     "2.6": [
+        INDIVISIBLE,
         "wrong: gather transposed|strided",
         # It adds, whatever it is asked to do. For booleans, and in a group of one rank, that may be right.
         "wrong: reduce_scatter_tensor*|functional.reduce_scatter product|min|max|avg|band|bor|bxor",

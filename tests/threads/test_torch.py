@@ -178,3 +178,19 @@ def test_a_short_timeout_raises_after_its_time(world):
             dist.recv(torch.empty(1), 1, group)
         assert time.monotonic() - began >= 0.05
     dist.monitored_barrier()
+
+
+@pytest.mark.skipif(not hasattr(dist, "gather_single"), reason="new in torch 2.14")
+def test_gathering_into_one_tensor(world):
+    whole = torch.zeros(world.size) if world.rank == 1 else None
+    dist.gather_single(torch.tensor([float(world.rank)]), whole, dst=1)
+    assert whole is None or whole.tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_timeout_that_is_shortened_later_fires(world):
+    group = dist.new_group()
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.05), group)
+    if world.rank == 0:
+        with pytest.raises(RuntimeError, match=r"Timed out after 0\.05 s"):
+            dist.recv(torch.ones(1), 1, group)

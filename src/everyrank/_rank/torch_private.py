@@ -222,7 +222,7 @@ def forget_sharding_plans() -> None:
     if "torch.distributed.tensor" in sys.modules:
         from torch.distributed.tensor import DTensor, debug
 
-        DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache_clear()
+        DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding.cache.cache_clear()
         getattr(debug, "_clear_sharding_prop_cache", lambda: None)()
 
 

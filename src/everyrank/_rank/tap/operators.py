@@ -46,6 +46,8 @@ OPERATORS = {
     "recv_": Operator("recv", "tensors"),
     "recv_any_source_": Operator("recv", "tensors"),
 }
+if torch_private.operator("c10d", "gather_into_tensor_") is not None:  # From torch 2.14.
+    OPERATORS["gather_into_tensor_"] = Operator("gather", "input_tensor", "output_tensor", "input_tensor")
 
 SCALARS = ("root_rank", "src", "dst", "tag", "timeout", "async_op")
 SPLITS = ("input_split_sizes", "output_split_sizes")

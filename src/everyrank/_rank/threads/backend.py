@@ -41,7 +41,9 @@ class MemoryGroup(dist.ProcessGroup):
     """Of the call that is being made, where torch's dispatcher does not tell."""
     _device_types = (torch.device("cpu"),)  # type: ignore[assignment]
 
-    def __init__(self, store: Any, rank: int, size: int, timeout: timedelta = timedelta(minutes=30)) -> None:
+    def __init__(
+        self, store: Any, rank: int, size: int, timeout: timedelta = timedelta(minutes=30), **_: object
+    ) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg]
         self.place = Place(rank, size)
         self.options: Any = SimpleNamespace(_timeout=timeout)
@@ -75,6 +77,8 @@ class MemoryGroup(dist.ProcessGroup):
     def _set_default_timeout(self, timeout: timedelta) -> None:
         self.options._timeout = timeout
 
+    set_timeout = _set_default_timeout
+
     def _set_sequence_number_for_group(self) -> None:
         pass
 
@@ -106,6 +110,8 @@ def install() -> None:
         # torch warns that a kernel is replaced.
         warnings.simplefilter("ignore")
         for name, read in READERS.items():
+            if torch_private.operator("c10d", name) is None:
+                continue
             for key in ("CPU", "SparseCPU") if name == "allreduce_" else ("CPU",):
                 library.impl(name, _kernel(name, read), key)
 

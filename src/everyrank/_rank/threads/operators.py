@@ -152,6 +152,12 @@ def gather_(
 
 
 @_reads
+def gather_into_tensor_(output: Tensor, own: Tensor, place: Place, root: int, *_: object) -> Request:
+    taken = _whole(output, own, place) if _member(root, place) == place.rank else ()
+    return Request("gather", [Share([own], taken)], [own], peer=root)
+
+
+@_reads
 def scatter_(
     outputs: list[Tensor], inputs: list[list[Tensor]], place: Place, root: int, *_: object
 ) -> Request:
