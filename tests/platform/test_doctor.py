@@ -44,7 +44,7 @@ def test_each_failure_is_explained_and_the_rest_is_still_tried(tmp_path):
         r"gloo +ok +all_reduce on 2 ranks",
         r"down +FAILED.*(\n      .*)+the fabric is down",
         # From torch 2.14 a group asks its backend for its size, and so the mistake shows sooner.
-        r"lonely +FAILED.*\n.*(should hold \[3.0, 2.0\], but they hold \[\[1.0, 1.0\], |made this rank 0 of 1)",
+        r"lonely +FAILED.*\n.*(should hold \[3.0, 2.0\], but they hold \[\[1.0, 1.0\], |rank 0 of 1)",
         *(rf"{engine} +ok" for engine in ("fork", "spawn", "pool")),
         r"OMP_NUM_THREADS=1",
         r"^Not working: crashy, lost, down, lonely\.$",
