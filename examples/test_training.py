@@ -46,6 +46,7 @@ def test_ddp(world, model, batch):
     torch.testing.assert_close(model.state_dict(), alone.state_dict())
 
 
+@pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="needs a later torch's FSDP2")
 def test_fsdp2(world, model, batch):
     alone = train(copy.deepcopy(model), batch)
     fully_shard(model, mesh=init_device_mesh(world.device.type, (world.size,)))

@@ -10,7 +10,8 @@ PLUGINS := expecttest hypothesis pytest-asyncio pytest-cov pytest-randomly pytes
 .PHONY: test-oldest test-newest
 
 test-oldest test-newest: test-%: .envs/%/.versions-ready
-	.envs/$*/bin/python -m pytest -n 2 --dist loadfile $(TESTS)
+	@# conda-forge's inductor finds its headers through this variable.
+	CONDA_PREFIX=$(CURDIR)/.envs/$* .envs/$*/bin/python -m pytest -n 2 --dist loadfile $(TESTS)
 
 .envs/%/.versions-ready: pyproject.toml
 	test -x $(@D)/bin/python || $(CONDA) create --yes --quiet --prefix $(CURDIR)/$(@D) \

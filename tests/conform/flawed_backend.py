@@ -11,6 +11,7 @@ import pickle
 import signal
 import threading
 import time
+from collections import deque
 from concurrent import futures
 from datetime import timedelta
 
@@ -28,6 +29,8 @@ COMBINE = [
     (Op.BOR, torch.bitwise_or),
     (Op.BXOR, torch.bitwise_xor),
 ]
+# In torch 2.6, C++ that holds a work does not keep its Python half alive.
+RECENT_WORK = deque(maxlen=100)
 
 
 def flaw(name):
@@ -39,6 +42,7 @@ class Done(dist.Work):
 
     def __init__(self, result=None, finish=None, source=None, pending=None):
         super().__init__()
+        RECENT_WORK.append(self)
         self._result, self._finish, self._source, self._pending = result, finish, source, pending
 
     def wait(self, timeout=None):

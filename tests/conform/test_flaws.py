@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import torch
 
 from everyrank._conform.blame import settle
 from everyrank._conform.cases import FAULTS, Grade, Result
@@ -37,6 +38,9 @@ def test_without_a_flaw_it_passes_even_what_gloo_fails():
     ]
     results = run("none", ",".join(selectors))
     assert len(results) > 300
+    if torch.__version__ < "2.7":
+        # Functional collectives refuse these tensors before any backend sees them.
+        results = [result for result in results if "is_contiguous()" not in result.detail]
     assert [result for result in results if result.grade is not Grade.SUPPORTED] == []
 
 
@@ -143,6 +147,7 @@ def test_a_backend_that_cannot_start_is_a_fault_and_nothing_counts_as_run():
     assert {result.grade for result in rest} == {Grade.NOT_RUN}
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="this torch does not shut a backend down")
 def test_a_crash_after_the_last_case_is_a_fault():
     faults = [result for result in run("crashes-at-the-end", "barrier world") if result.grade in FAULTS]
     assert [(result.case.operation, result.grade) for result in faults] == [(END, Grade.CRASHED)]

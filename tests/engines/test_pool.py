@@ -3,6 +3,8 @@
 import itertools
 import json
 import os
+import threading
+import time
 
 import psutil
 import pytest
@@ -151,6 +153,20 @@ def test_a_rank_that_cannot_be_kept_leaves_as_a_forked_one_would():
             torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2 + world.rank, 2))
 
     assert everyrank.run(body, 2, engine="pool", timeout=60) == [None, None]
+
+
+def test_a_dead_rank_is_replaced_before_its_host_has_noticed():
+    def pid():
+        return everyrank.run(lambda world: os.getpid(), 1, engine="pool")[0]
+
+    victim = psutil.Process(pid())
+    host = victim.parent()
+    host.suspend()
+    victim.kill()
+    while victim.status() != psutil.STATUS_ZOMBIE or victim.num_threads() > 1:
+        time.sleep(0.01)
+    threading.Timer(0.2, host.resume).start()
+    assert pid() != victim.pid
 
 
 def test_idle_pools_are_bounded_and_a_dead_one_is_replaced():

@@ -1,6 +1,7 @@
 """The harness keeps the verdict; we explain failures, end hangs, and point at ranks that it overlooked."""
 
 import pytest
+import torch
 
 HANGS = ["test_hangs_in_spawn", "test_hangs_in_join", "test_hangs_on_a_queue", "test_swallows_the_hang"]
 CORRECT = [
@@ -11,6 +12,9 @@ OVERLOOKED = {
     "test_rank_1_is_killed": "Rank 1 was killed by SIGKILL, and the test passed because torch's test class",
     "test_never_looks": "Rank 1 exited with code 1, and the test passed because nothing looked",
 }
+if torch.__version__ < "2.7":
+    # Its test class still looks at every rank's exit code.
+    del OVERLOOKED["test_rank_1_is_killed"]
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +63,7 @@ def test_stacks_of_a_crash_and_of_a_process_that_was_given_up_on(run):
     run.expect("test_gives_up", "failed", "stopped here", "time.sleep(600)")
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="it hangs, with or without everyrank")
 def test_work_that_nobody_joins_does_not_hold_back_a_failure(run):
     run.expect("test_raises_with_work_in_flight", "failed", "ValueError: the cause", "Rank 0: stopped here")
     assert "stopped here" not in run["test_crashes"].text
@@ -89,4 +94,4 @@ def test_strict_fails_a_finding(strict):
 
 def test_beside_marked_tests_and_under_xdist(strict):
     strict.expect("test_marked[ranks2]", "passed")
-    assert "12 tests forked their processes, 0 really spawned." in strict.output
+    assert f"{10 + len(OVERLOOKED)} tests forked their processes, 0 really spawned." in strict.output

@@ -33,7 +33,9 @@ SOURCE = """
         assert world.rank != 1, "no teardown"
 
     def test_fails(world, farewell):
-        logging.getLogger("torch").warning("logged by %d", world.rank)
+        # torch's logger does not propagate, and only a recent pytest captures those.
+        name = "torch" if pytest.version_tuple >= (9, 2) else "own"
+        logging.getLogger(name).warning("logged by %d", world.rank)
         assert [world.rank] != [1]
         dist.barrier()
 

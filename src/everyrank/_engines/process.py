@@ -42,14 +42,8 @@ class RankProcess:
 
     def waiting(self) -> bool:
         """Whether a process that had nothing to do is still there."""
-        self.life.setblocking(False)
-        try:
-            self.life.recv(1, socket.MSG_PEEK)
-        except BlockingIOError:
-            return True
-        except OSError:
-            pass
-        return False
+        # Its channel closes as it dies, a little before its host can say so.
+        return _peek(self.life) is None and _peek(self.channel) != b""
 
     def frozen(self) -> bool:
         with suppress(psutil.Error):
@@ -83,6 +77,20 @@ class RankProcess:
         for stream in (self.life, self.channel, self.calls, self.stdout, self.stderr, self.stacks):
             if stream is not None:
                 stream.close()
+
+
+def _peek(stream: socket.socket) -> bytes | None:
+    """The next byte; none at the end; None if nothing has come."""
+    timeout = stream.gettimeout()
+    stream.setblocking(False)
+    try:
+        return stream.recv(1, socket.MSG_PEEK)
+    except BlockingIOError:
+        return None
+    except OSError:
+        return b""
+    finally:
+        stream.settimeout(timeout)
 
 
 class Engine(Protocol):

@@ -135,6 +135,7 @@ def raises_with_work_in_flight(rank, file):
     raise ValueError("the cause")
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="it hangs, with or without everyrank")
 def test_raises_with_work_in_flight(tmp_path):
     mp.spawn(raises_with_work_in_flight, (tmp_path / "store",), nprocs=2)
 
