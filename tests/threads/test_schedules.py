@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 import torch.distributed as dist
+from support import races
 from torch.nn.parallel import DistributedDataParallel
 
 import everyrank
@@ -75,7 +76,13 @@ def test_a_race_is_found_and_repeats(race, tmp_path_factory):
     assert attempt(race, tmp_path_factory, schedule=number) == report
 
 
-@pytest.mark.parametrize("race", RACES)
+@pytest.mark.parametrize("race", races.RACES)
+def test_a_short_sleep_does_not_hide_a_race(race, tmp_path_factory):
+    assert attempt(race, tmp_path_factory) is None
+    assert any(attempt(race, tmp_path_factory, schedule=number) for number in SCHEDULES)
+
+
+@pytest.mark.parametrize("race", [*RACES, *races.RACES])
 def test_its_correct_twin_always_passes(race, tmp_path_factory):
     for number in SCHEDULES:
         assert attempt(race, tmp_path_factory, correct=True, schedule=number, check="strict") is None

@@ -18,6 +18,8 @@ _TURN_SECONDS = 1e-4
 """Each turn moves the clock, so that busy ranks cannot keep a sleeper from waking."""
 _FICKLENESS = (1.0, 0.5, 0.1)
 """How likely a rank is to draw a new place in the queue. The lower, the longer one rank is held back."""
+_LEAD, _MOST_LEAD = 0.1, 0.4
+"""Seconds by which a seed may hold the others back while a rank sleeps: at one sleep, and in all."""
 
 
 class Strand:
@@ -32,6 +34,7 @@ class Strand:
         self.rang = False
         """It was woken by its own alarm."""
         self.priority: float | None = None
+        self.lead = 0.0
         self.baton = threading.Lock()
         self.baton.acquire()
 
@@ -95,12 +98,21 @@ class Scheduler:
         strand.rang = False
         if seconds != math.inf:
             alarms = self._sleepers if sleeping else self._timeouts
-            heapq.heappush(alarms, (self._clock + seconds, ticket, strand))
+            lead = self._lead(strand, seconds) if sleeping else 0.0
+            heapq.heappush(alarms, (self._clock + seconds - lead, ticket, strand))
         until = time.monotonic() + seconds
         self._switch(strand)
         if strand.rang and (left := until - time.monotonic()) > 0:
             strand.idle(min(left, threading.TIMEOUT_MAX))
         return not strand.rang
+
+    def _lead(self, strand: Strand, seconds: float) -> float:
+        """Computing takes no time here, so without this a short sleep would hide a race from every seed."""
+        if not self.chance or self.chance.random() < 0.25:
+            return 0.0
+        lead = min(seconds, _LEAD, _MOST_LEAD - strand.lead)
+        strand.lead += lead
+        return lead
 
     def _enqueue(self, strand: Strand) -> None:
         chance = self.chance
