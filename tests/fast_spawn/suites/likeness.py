@@ -186,8 +186,8 @@ def never_destroys(rank, file):
     dist.all_reduce(torch.ones(1))
 
 
-def test_one_file_for_two_launches(tmp_path):
-    for _ in range(2):
+def test_one_file_for_many_launches(tmp_path):
+    for _ in range(20):
         mp.spawn(never_destroys, (tmp_path / "store",), nprocs=2)
         assert not (tmp_path / "store").exists()
 

@@ -11,8 +11,8 @@ import socket
 import sys
 import threading
 import traceback
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from multiprocessing import current_process, resource_tracker, spawn, util
 from typing import Any, NoReturn
 
@@ -155,13 +155,33 @@ class _Reporter:
         """As the interpreter's end would: it finishes queued work, and removes a FileStore's file."""
         import torch.distributed as dist
 
+        from everyrank._rank import torch_private
+
         # After a failure the peers may be gone, and NCCL would wait for them.
         if os.getpid() == self._pid and dist.is_initialized() and (not code or dist.get_backend() == "gloo"):
             # Work that a peer will never join must not keep the launcher from this exit code.
             watchdog = threading.Timer(_LINGER if code else _FOR_QUEUED_WORK, os._exit, [code & 0xFF])
             watchdog.start()
             system.flush_output()
+            store = torch_private.default_store()
             dist.destroy_process_group()
+            with _in_turn(_address(store)):
+                del store
+
+
+@contextmanager
+def _in_turn(address: object) -> Iterator[None]:
+    """A FileStore keeps its file if two ranks let go of it at once, and here all leave at the same moment."""
+    import fcntl
+
+    with ExitStack() as held:
+        if isinstance(address, str):
+            with suppress(OSError):
+                # The file's own lock is the store's.
+                folder = os.open(os.path.dirname(address), os.O_RDONLY)
+                held.callback(os.close, folder)
+                fcntl.flock(folder, fcntl.LOCK_EX)
+        yield
 
 
 def _address(store: Any) -> object:
