@@ -110,17 +110,16 @@ def install() -> None:
         # torch warns that a kernel is replaced.
         warnings.simplefilter("ignore")
         for name, read in READERS.items():
-            if torch_private.operator("c10d", name) is None:
+            if (op := torch_private.operator("c10d", name)) is None:
                 continue
             for key in ("CPU", "SparseCPU") if name == "allreduce_" else ("CPU",):
-                library.impl(name, _kernel(name, read), key)
+                library.impl(name, _kernel(op, read), key)
 
 
-def _kernel(name: str, read: Callable[..., Request]) -> Callable[..., object]:
-    schema = getattr(torch.ops.c10d, name).default._schema
-    names = [argument.name for argument in schema.arguments]
+def _kernel(op: Any, read: Callable[..., Request]) -> Callable[..., object]:
+    names = torch_private.argument_names(op)
     at, reduces = names.index("process_group"), "reduce_op" in names
-    results = len(schema.returns)
+    results = len(op._schema.returns)
 
     def kernel(*arguments: Any) -> object:
         __tracebackhide__ = True
