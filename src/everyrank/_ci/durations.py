@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from everyrank._ci.files import check_version, locked, read_json, replace_text
+from everyrank._ci.files import check_version, read_json, replace_text
 from everyrank._model.errors import UsageError
+from everyrank._rank.system import locked
 
 VERSION = 1
 PYTEST_SPLIT_FILE = ".test_durations"

@@ -172,15 +172,11 @@ class _Reporter:
 @contextmanager
 def _in_turn(address: object) -> Iterator[None]:
     """A FileStore keeps its file if two ranks let go of it at once, and here all leave at the same moment."""
-    import fcntl
-
     with ExitStack() as held:
         if isinstance(address, str):
             with suppress(OSError):
                 # The file's own lock is the store's.
-                folder = os.open(os.path.dirname(address), os.O_RDONLY)
-                held.callback(os.close, folder)
-                fcntl.flock(folder, fcntl.LOCK_EX)
+                held.enter_context(system.locked(os.path.dirname(address)))
         yield
 
 
