@@ -82,3 +82,33 @@ def test_children_hosts_and_files(tmp_path):
     run.expect("test_has_a_new_host[ranks2]", "passed")
     run.expect("test_runs_its_own_exit_handlers[ranks2]", "passed")
     assert not list(tmp_path.glob("scratch*"))
+
+
+DYING_HOST = """
+    import os, signal
+    from pathlib import Path
+    import psutil, pytest, torch.multiprocessing
+
+    def note_host(rank):
+        Path(f"host-{rank}").write_text(str(psutil.Process().ppid()))
+
+    def kill_host():
+        # A process that holds torch takes tens of milliseconds to die, and until then looks alive.
+        os.kill(int(Path("host-0").read_text()), signal.SIGKILL)
+
+    @pytest.mark.parametrize("engine", ["fork", "pool", "thread"])
+    def test_run(engine):
+        import everyrank
+        everyrank.run(lambda world: note_host(world.rank), 2, engine=engine)
+        kill_host()
+        assert everyrank.run(lambda world: world.rank, 2, engine=engine) == [0, 1]
+
+    def test_spawn():
+        torch.multiprocessing.spawn(note_host, nprocs=2)
+        kill_host()
+        torch.multiprocessing.spawn(note_host, nprocs=2)
+"""
+
+
+def test_no_job_goes_to_a_host_that_is_dying(tmp_path):
+    Project(tmp_path, test_it=DYING_HOST).pytest("--ranks-fast-spawn").expect_all_passed(4)

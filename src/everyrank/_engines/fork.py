@@ -42,7 +42,7 @@ class ForkEngine:
         with self._lock:
             seeds = [hash_seed(spec, rank) for rank in range(spec.size)]
             for seed in set(seeds):
-                if seed in self._hosts and not self._hosts[seed].alive:
+                if seed in self._hosts and not self._hosts[seed].answers():
                     self._drop(seed)
                 if seed not in self._hosts:
                     environment = {**os.environ, "PYTHONHASHSEED": seed or shared_hash_seed(spec)}

@@ -22,6 +22,7 @@ WarmUp = Callable[[], Sequence[Hazard]]
 """Runs in a new host, and returns what would make forking from it wrong."""
 
 _WARM_UP_SECONDS = 600.0
+_ANSWER_SECONDS = 60
 
 
 class Unforkable(Exception):
@@ -86,6 +87,24 @@ class Host:
     def alive(self) -> bool:
         with suppress(psutil.Error):
             return self._control.fileno() >= 0 and psutil.Process(self.pid).status() != psutil.STATUS_ZOMBIE
+        return False
+
+    def answers(self) -> bool:
+        """Surer than `alive`: a killed host and its spare ranks seem well until its memory is freed."""
+        if not self._ready:
+            return self.alive
+        with self._lock, suppress(OSError):
+            self._control.sendall(hosting.ROLL_CALL)
+            self._control.settimeout(1)
+            try:
+                for _ in range(_ANSWER_SECONDS):
+                    with suppress(TimeoutError):
+                        return self._control.recv(1) == hosting.ROLL_CALL
+                    # A server that its imports started may hold the socket open.
+                    if not self.alive:
+                        break
+            finally:
+                self._control.settimeout(_WARM_UP_SECONDS)
         return False
 
     def wait_until_warm(self) -> None:

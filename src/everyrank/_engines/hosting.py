@@ -23,6 +23,9 @@ from everyrank._rank import coverage, system, wire
 Entry = Callable[[socket.socket, socket.socket, int], object]
 """Takes the place of `_rank.main.serve` in a forked child."""
 
+ROLL_CALL = b"?"
+"""A host sends it back."""
+
 _ENDING = (signal.SIGTERM, signal.SIGINT)
 # A child that the user forked from the supervisor keeps our socket open after the supervisor's death.
 _PARENT_CHECK_MILLISECONDS = 500
@@ -133,10 +136,13 @@ class _Nursery:
                 return False
             self._reap()
         if self._control.fileno() in ready:
-            _, descriptors, _, _ = socket.recv_fds(self._control, 1, 6)
-            if not descriptors:
+            request, descriptors, _, _ = socket.recv_fds(self._control, 1, 6)
+            if request == ROLL_CALL:
+                self._control.sendall(request)
+            elif descriptors:
+                self._fork(descriptors, *wire.receive(self._control))
+            else:
                 return False
-            self._fork(descriptors, *wire.receive(self._control))
         return True
 
     def _fork(

@@ -24,7 +24,7 @@ class SpawnEngine:
         if not system.POSIX:
             return detached.start(environments)
         with self._lock:
-            if self._keeper is None or not self._keeper.alive:
+            if self._keeper is None or not self._keeper.answers():
                 self.close()
                 self._keeper = Host.fresh(None, os.environ)
             command = python_command("everyrank._rank.entry")

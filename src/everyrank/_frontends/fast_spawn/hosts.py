@@ -8,6 +8,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import psutil
+
 from everyrank._engines.host import Host, Unforkable
 from everyrank._engines.process import RankProcess, StartError
 from everyrank._frontends.fast_spawn import child, warm_ups
@@ -31,6 +33,12 @@ class Warm:
     began: Moment
     spares: deque[RankProcess] = field(default_factory=deque)
     taken: list[RankProcess] = field(default_factory=list)
+
+    def serves(self) -> bool:
+        if any(psutil.pid_exists(process.pid) for process in self._running()):
+            # Between the ranks of one world, an answer would have to wait for the fork of a spare.
+            return self.host.alive
+        return self.host.answers()
 
     @cached_property
     def contents(self) -> Contents:
@@ -94,7 +102,7 @@ class Base(Warm):
                 break
             refusals = len(self.refused)
             layer = self.layers.pop(syllabus) if syllabus in self.layers else self._layer(syllabus, now)
-            if layer is not None and not layer.host.alive:
+            if layer is not None and not layer.serves():
                 layer.close()
                 continue
             self.layers[syllabus] = layer
@@ -160,7 +168,7 @@ class Hosts:
             raise MustSpawn("the process that ranks are forked from died") from None
 
     def _find(self, now: Moment, test: object) -> Base:
-        for base in [base for base in self._bases if not base.host.alive]:
+        for base in [base for base in self._bases if not base.serves()]:
             self._drop(base)
         reasons = []
         for base in self._bases:
