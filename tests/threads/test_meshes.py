@@ -1,5 +1,7 @@
 """A rank outside a mesh's group takes a short cut, which must change nothing that it can see."""
 
+import re
+
 import pytest
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -21,3 +23,14 @@ def test_ranks_that_make_different_meshes_are_found():
 
     with pytest.raises(everyrank.WorldError, match="group-mismatch"):
         everyrank.run(body, 6, engine="thread")
+
+
+def test_a_finding_cites_the_mesh_that_differs_and_not_the_one_before():
+    def body(world):
+        init_device_mesh("cpu", (3, 2))
+        init_device_mesh("cpu", (2, 3) if world.rank == 5 else (3, 2))
+
+    with pytest.raises(everyrank.WorldError, match="group-mismatch") as caught:
+        everyrank.run(body, 6, engine="thread")
+    lines = set(re.findall(r"test_meshes\.py:(\d+) in body", str(caught.value.findings[0])))
+    assert lines == {str(body.__code__.co_firstlineno + 2)}

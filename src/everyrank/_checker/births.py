@@ -17,14 +17,11 @@ class Birth:
     """The calls that gave a group the same name."""
 
     name: str
+    counted: bool
+    """False under ``use_local_synchronization``, where the name is a hash and only members call."""
     ops: dict[int, Op] = field(default_factory=dict)
     lists: dict[tuple[int, ...], set[int]] = field(default_factory=dict)
     """Who passed each list of ranks."""
-
-    @property
-    def counted(self) -> bool:
-        """False under ``use_local_synchronization``, where the name is a hash and only members call."""
-        return self.name.isdigit() and len(self.name) < 20
 
     @property
     def broken(self) -> bool:
@@ -44,14 +41,16 @@ class Births:
 
     def enter(self, op: Op) -> Birth | None:
         group = op.call.group
-        if op.rank not in group.members and not Birth(group.name).counted:
+        key = group.epoch, group.name
+        birth = self._open.get(key) or Birth(group.name, group.name.isdigit() and len(group.name) < 20)
+        if not birth.counted and op.rank not in group.members:
             return None
-        birth = self._open.setdefault((group.epoch, group.name), Birth(group.name))
+        self._open[key] = birth
         birth.ops[op.rank] = op
         birth.lists.setdefault(group.members, set()).add(op.rank)
         op.index = 0
         if len(birth.lists) == 1 and len(birth.ops) == (self._size if birth.counted else len(group.members)):
-            del self._open[group.epoch, group.name]
+            del self._open[key]
         return birth
 
     def of(self, op: Op) -> Birth | None:

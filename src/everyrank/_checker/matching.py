@@ -81,12 +81,10 @@ class Matcher:
         call = op.call
         if call.misfilled:
             self.flagged(rank, number, "strided-tensor")
-        if call.group.epoch in self._strangers:
-            return
         if call.op == "new_group":
-            birth = self.births.enter(op)
-            if birth is not None and len(birth.lists) > 1 and birth not in self.odd_births:
-                self.odd_births.append(birth)
+            self._born(op)
+            return
+        if call.group.epoch in self._strangers:
             return
         lane = self.lanes.get(call.group) or self._lane(call.group)
         if rank in lane.shaken:
@@ -95,6 +93,15 @@ class Matcher:
             self._paired(self.mail.post(op))
         else:
             self._meet(lane, op)
+
+    def passed(self, rank: int, call: Call) -> None:
+        """Stands for `issued`, `accepted` and `completed`, of a new group that the rank is no member of."""
+        state = self.ranks[rank]
+        if not state.silenced:
+            op = Op(rank, call, 0.0)
+            op.accepted, op.ended, state.raised = True, 0.0, ()
+            state.recent.append(op)
+            self._born(op)
 
     def refused(self, rank: int, number: int, cut_off: bool = False, time: float = 0.0) -> None:
         """The call raised before the backend took it, so it has no place in the order."""
@@ -175,6 +182,11 @@ class Matcher:
         """From here on, any rank's calls may be consequences of a failure."""
         for state in self.ranks:
             state.silenced = True
+
+    def _born(self, op: Op) -> None:
+        birth = None if op.call.group.epoch in self._strangers else self.births.enter(op)
+        if birth is not None and len(birth.lists) > 1 and birth not in self.odd_births:
+            self.odd_births.append(birth)
 
     def _lane(self, group: Group) -> Lane:
         return self.lanes.get(group) or self.lanes.setdefault(group, Lane(group))

@@ -55,6 +55,11 @@ def intercept(namespace: str, name: str, kernel: Callable[..., Any]) -> None:
     _libraries.append(library)
 
 
+def stop_intercepting() -> None:
+    while _libraries:
+        _libraries.pop()._destroy()
+
+
 def unboxers() -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
     """The functions that give the group and the work for their dispatcher forms."""
     return dist.ProcessGroup.unbox, dist.Work.unbox

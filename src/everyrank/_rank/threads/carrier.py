@@ -106,7 +106,7 @@ class _Performance:
         if ensemble.failed or ensemble.fatal or self._own_fault or not ensemble.scheduler.over.is_set():
             # Nobody knows what the ranks have left behind, so this carrier takes no other job.
             raise Stopped
-        process.forget_caches()
+        process.rejoin(ensemble)
         for rank in ensemble.ranks:
             # Cycles through C++ objects are beyond the garbage collector.
             rank.alive.clear()

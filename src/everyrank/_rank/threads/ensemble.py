@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from everyrank._checker import wording
-from everyrank._checker.calls import GATE, Call, Group
+from everyrank._checker.calls import GATE, Call, Group, Site
 from everyrank._checker.checker import Checker
 from everyrank._checker.stalls import Doubt
 from everyrank._model.errors import UsageError
@@ -47,6 +47,7 @@ class Ensemble:
         self.line = line
         self.black_box = black_box
         self.pid = os.getpid()
+        self.environment: dict[Any, Any] = os.environ._data  # type: ignore[attr-defined]
         self.scheduler = Scheduler(seed, self._on_stall)
         self.checker = Checker(spec.size, ignore=spec.ignore)
         self.matcher = self.checker.matcher
@@ -161,6 +162,8 @@ class Rank(Strand):
         """Those of them that have a future."""
         self.alive: list[object] = []
         """Groups and work: C++ may hold them, and that does not keep their Python halves."""
+        self.mesh_axis: tuple[str | None, int, Site] = None, rank, Site()
+        """The axis whose groups DeviceMesh last made, as which rank, and from where."""
         self.trail = holds.Trail()
         self.listeners: list[Callable[[Call], None]] = []
         self._numbers = itertools.count()

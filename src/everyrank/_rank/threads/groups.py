@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from collections.abc import Callable, Hashable
@@ -9,11 +10,10 @@ from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
-from torch.distributed import distributed_c10d
 
-from everyrank._checker.calls import PATIENCE, UNCHECKED, Call, Group
+from everyrank._checker.calls import PATIENCE, UNCHECKED, Call, Group, Site
 from everyrank._rank.threads.backend import MemoryGroup
-from everyrank._rank.threads.ensemble import Rank, current_rank, here
+from everyrank._rank.threads.ensemble import Rank, here
 from everyrank._rank.threads.exchange import Channel, Part
 from everyrank._rank.threads.operators import Request
 
@@ -56,26 +56,53 @@ def make_group(
     return made
 
 
-def make_mesh_group(make: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+def for_meshes(new_group: Callable[..., Any]) -> Callable[..., Any]:
     """DeviceMesh has every rank call `new_group` for every group: 98,304 calls on a mesh of 8x8x8.
 
     Where torch has already accepted the same call from another rank, an outsider only counts the group.
     """
-    rank, world = current_rank(), distributed_c10d._world
-    members = tuple(named.get("ranks") or ())
-    channel = rank.ensemble.channels.get((rank.realm, str(world.group_count), members))
-    options = (value for name, value in named.items() if name not in ("ranks", "group_desc"))
-    if (
-        channel is None
-        or world.default_pg is None
-        or world.default_pg.rank() in members
-        or any((*arguments, *options))
-        or "TORCH_DIST_INIT_BARRIER" in os.environ
-    ):
-        return make(*arguments, **named)
-    world.group_count += 1
-    _meet(rank, channel, None, None)
-    return dist.GroupMember.NON_GROUP_MEMBER
+    outsider = dist.GroupMember.NON_GROUP_MEMBER
+
+    @functools.wraps(new_group)
+    def quick(ranks: Any = None, *arguments: Any, group_desc: str | None = None, **options: Any) -> Any:
+        __tracebackhide__ = True
+        rank = here.rank
+        plain = ranks and not arguments and not any(options.values())
+        if rank is None or not plain or not _pass_by(rank, tuple(ranks), group_desc):
+            return new_group(ranks, *arguments, group_desc=group_desc, **options)
+        return outsider
+
+    return quick
+
+
+def _pass_by(rank: Rank, members: tuple[int, ...], axis: str | None) -> bool:
+    ensemble, tables = rank.ensemble, rank.tables
+    channel = ensemble.channels.get((rank.realm, str(tables["group_count"]), members))
+    if channel is None:
+        return False
+    # DeviceMesh builds the description anew for each axis, so the same object means the same loop.
+    if axis is None or axis is not rank.mesh_axis[0]:
+        if tables["default_pg"] is None or "TORCH_DIST_INIT_BARRIER" in os.environ:
+            return False
+        rank.mesh_axis = axis, tables["default_pg"].rank(), ensemble.sites.here()[0]
+    _, number, site = rank.mesh_axis
+    if number in members:
+        return False
+    tables["group_count"] += 1
+    call = rank.trail.last = _birth(channel, site, math.inf)
+    ensemble.matcher.passed(rank.rank, call)
+    if ensemble.matcher.odd_births:
+        ensemble.review(rank)
+        rank.heed()
+    return True
+
+
+def _birth(channel: Channel, site: Site, seconds: float) -> Call:
+    """Shared where it can be: the checker keeps each rank's until all have made it."""
+    call = channel.birth
+    if call is None or call.site != site or call.timeout != seconds:
+        call = channel.birth = Call("new_group", channel.group, site, timeout=seconds)
+    return call
 
 
 def _realm(rank: Rank, store: Any, size: int) -> Hashable:
@@ -91,10 +118,7 @@ def _meet(rank: Rank, channel: Channel, place: int | None, timeout: timedelta | 
     ensemble = rank.ensemble
     rank.heed()
     seconds = timeout.total_seconds() if timeout and timeout.total_seconds() < PATIENCE else math.inf
-    site, call = ensemble.sites.of_group(), channel.birth
-    if call is None or call.site is not site or call.timeout != seconds:
-        # Shared where it can be: the checker keeps each rank's until all have made it.
-        call = channel.birth = Call("new_group", channel.group, site, timeout=seconds)
+    call = _birth(channel, ensemble.sites.here()[0], seconds)
     number = -1 if channel.group.default else rank.issue(call)
     if place is not None:
         part = Part(rank, place, Request("new_group"), call)

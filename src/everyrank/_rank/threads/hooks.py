@@ -53,10 +53,12 @@ c10d_world = _World()
 
 @functools.cache
 def install() -> None:
+    torch_private.stop_intercepting()
     backend.install()
     c10d: Any = distributed_c10d
     c10d._new_process_group_helper = functools.partial(groups.make_group, c10d._new_process_group_helper)
-    _wrap(device_mesh, "new_group", groups.make_mesh_group)
+    meshes: Any = device_mesh
+    meshes.new_group = groups.for_meshes(meshes.new_group)
     c10d_world.begin()
     c10d._world = c10d_world
     # The C++ tables of groups by name, and of functional collectives in flight.

@@ -16,7 +16,8 @@ import torch
 from everyrank._model.messages import Note
 from everyrank._model.variables import rank_variables
 from everyrank._rank import link, state
-from everyrank._rank.threads.ensemble import Rank
+from everyrank._rank.threads import numpy_state
+from everyrank._rank.threads.ensemble import Ensemble, Rank
 from everyrank._rank.threads.messages import Printed
 
 # Globals that a `with` block sets and puts back, which goes wrong when the blocks of two ranks overlap.
@@ -58,14 +59,18 @@ def separate(rank: Rank) -> None:
     own.keep(torch.default_generator.get_state, torch.default_generator.set_state)
     own.keep(random.getstate, random.setstate)
     if (numpy := sys.modules.get("numpy")) is not None:
-        own.keep(numpy.random.get_state, _numpy_setter(numpy))
+        numpy_state.separate(own, numpy.random)
 
 
-def _numpy_setter(numpy: Any) -> Any:
-    # numpy reads the key one element at a time, which is ten times as quick from a list.
-    return lambda saved: numpy.random.set_state(
-        (saved[0], saved[1].tolist(), *saved[2:]) if isinstance(saved, tuple) else saved
-    )
+def rejoin(ensemble: Ensemble) -> None:
+    """When the ranks have ended."""
+    _use_environment(ensemble.environment)
+    # DTensor's caches that have no bound would keep every rank's meshes for as long as the carrier lives.
+    for module, *path in _UNBOUNDED:
+        cached: Any = sys.modules.get(f"torch.distributed.tensor.{module}")
+        for name in path:
+            cached = getattr(cached, name, None)
+        getattr(cached, "cache_clear", getattr(cached, "clear", lambda: None))()
 
 
 def _change_directory(path: str) -> None:
@@ -81,8 +86,8 @@ def _use_filters(filters: Any) -> None:
 def _separate_environment(rank: Rank) -> None:
     environ: Any = os.environ
     spec = rank.ensemble.spec
-    rank.belongings.claim("environment", lambda: environ._data, _use_environment)
-    environ._data = environ._data.copy()
+    rank.belongings.keep(lambda: environ._data, _use_environment)
+    _use_environment(rank.ensemble.environment.copy())
     store = environ["MASTER_ADDR"], int(environ["MASTER_PORT"])
     variables = rank_variables(rank.rank, spec.size, spec.local_size, store, environ["TORCHELASTIC_RUN_ID"])
     environ.update((name, value) for name, value in variables.items() if environ.get(name) != value)
@@ -134,12 +139,3 @@ def _separate_streams(rank: Rank) -> None:
         stream = io.TextIOWrapper(buffer, "utf-8", "backslashreplace", line_buffering=True)
         rank.belongings.set(sys, name, stream)
         rank.belongings.set(sys, f"__{name}__", stream)
-
-
-def forget_caches() -> None:
-    """DTensor's caches that have no bound would keep every rank's meshes for as long as the carrier lives."""
-    for module, *path in _UNBOUNDED:
-        cached: Any = sys.modules.get(f"torch.distributed.tensor.{module}")
-        for name in path:
-            cached = getattr(cached, name, None)
-        getattr(cached, "cache_clear", getattr(cached, "clear", lambda: None))()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-from functools import cache
 from types import FrameType
 
 from everyrank._checker.calls import Site
@@ -20,18 +19,6 @@ class Sites:
     def __init__(self) -> None:
         self._root = os.path.join(os.getcwd(), "")
         self._known: dict[object, sites.Origin] = {}
-        self._loop: tuple[FrameType | None, int, Site] = None, 0, Site()
-
-    def of_group(self) -> Site:
-        """As `here`, and quick for DeviceMesh, which calls `new_group` hundreds of times from one line."""
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None and _is_plumbing(frame.f_code.co_filename):
-            frame = frame.f_back
-        if frame is None or not frame.f_code.co_filename.endswith("device_mesh.py"):
-            return self.here()[0]
-        if self._loop[:2] != (frame, frame.f_lasti):
-            self._loop = frame, frame.f_lasti, self.here()[0]
-        return self._loop[2]
 
     def here(self) -> tuple[Site, bool]:
         """The site of the call that is being made, and whether the user gets its work to wait for."""
@@ -48,11 +35,6 @@ class Sites:
         return origin.site, origin.direct and (
             api in _NEVER_BLOCK or any(f.f_locals.get("async_op") for f in frames if f.f_code.co_name == api)
         )
-
-
-@cache
-def _is_plumbing(file: str) -> bool:
-    return file.startswith(_OURS) or file.endswith(("distributed_c10d.py", "c10d_logger.py"))
 
 
 def dump(thread: int | None) -> str:
