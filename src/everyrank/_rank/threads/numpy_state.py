@@ -6,6 +6,7 @@ Copying that state out and in takes half as long as all the rest of a turn's swa
 from __future__ import annotations
 
 import ctypes
+import functools
 from typing import Any
 
 from everyrank._rank.threads.belongings import Belongings
@@ -14,24 +15,30 @@ _TWISTER_BYTES = 625 * 4
 """Its key, and the position in it."""
 
 
-def separate(own: Belongings, random: Any) -> None:
+def separate(own: Belongings, rank: int, random: Any) -> None:
     if hasattr(random, "set_bit_generator"):  # From numpy 1.24.
-        state = _State(random)
+        state = _State(random, _twister(rank, random))
         own.keep(state.save, state.restore)
     else:
         own.keep(random.get_state, random.set_state)
 
 
+@functools.cache
+def _twister(rank: int, random: Any) -> Any:
+    """Seeding one is quicker than making one, so it serves that rank in every job."""
+    return random.MT19937(rank)
+
+
 class _State:
     """Each rank has its own bit generator. Only a normal variate that numpy holds back lies outside it."""
 
-    def __init__(self, random: Any) -> None:
+    def __init__(self, random: Any, twister: Any) -> None:
         self._random = random
-        self._twister = random.MT19937(0)
-        self._address = self._twister.ctypes.state_address
+        self._twister = twister
+        self._address = twister.ctypes.state_address
         self._first: bytes | None = None
         self._in_use = False
-        random.set_bit_generator(self._twister)
+        random.set_bit_generator(twister)
 
     def save(self) -> tuple[Any, dict[str, Any] | None]:
         generator = self._random.get_bit_generator()

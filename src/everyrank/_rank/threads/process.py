@@ -59,7 +59,7 @@ def separate(rank: Rank) -> None:
     own.keep(torch.default_generator.get_state, torch.default_generator.set_state)
     own.keep(random.getstate, random.setstate)
     if (numpy := sys.modules.get("numpy")) is not None:
-        numpy_state.separate(own, numpy.random)
+        numpy_state.separate(own, rank.rank, numpy.random)
 
 
 def rejoin(ensemble: Ensemble) -> None:
