@@ -74,22 +74,25 @@ class Matcher:
         state.raised = ()
 
     def accepted(self, rank: int, number: int) -> None:
-        op = self.ranks[rank].ops.get(number)
+        state = self.ranks[rank]
+        op = state.ops.get(number)
         if op is None or op.accepted:
             return
         op.accepted = True
         call = op.call
         if call.misfilled:
             self.flagged(rank, number, "strided-tensor")
-        if call.op == "new_group":
+        kind, group, lane = call.op, call.group, state.lane
+        if kind == "new_group":
             self._born(op)
             return
-        if call.group.epoch in self._strangers:
+        if group.epoch in self._strangers:
             return
-        lane = self.lanes.get(call.group) or self._lane(call.group)
+        if lane is None or lane.group is not group:
+            lane = state.lane = self._lane(group)
         if rank in lane.shaken:
             return
-        if call.op in POINT_TO_POINT:
+        if kind in POINT_TO_POINT:
             self._paired(self.mail.post(op))
         else:
             self._meet(lane, op)
@@ -115,12 +118,12 @@ class Matcher:
         self, rank: int, thread: int, numbers: Iterable[int], timeout: float | None, frame: str
     ) -> None:
         state = self.ranks[rank]
-        ops = tuple([state.ops[number] for number in numbers if number in state.ops])
-        timed = False
-        for op in ops:
-            if timeout is not None:
-                op.timed = op.timed or timeout < PATIENCE
-            timed = timed or op.timed
+        ops, timed = [], False
+        for number in numbers:
+            if op := state.ops.get(number):
+                ops.append(op)
+                if op.timed or (timeout is not None and timeout < PATIENCE):
+                    timed = op.timed = True
         state.waits[thread] = Wait(ops, timed, frame)
 
     def resumed(self, rank: int, thread: int) -> None:

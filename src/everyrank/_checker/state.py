@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
 
 from everyrank._checker.calls import PATIENCE, Call, Group
 
@@ -86,8 +86,9 @@ class Lane:
         return {rank: place for place, rank in enumerate(self.group.members)}
 
 
-class Wait(NamedTuple):
-    ops: tuple[Op, ...]
+@dataclass(slots=True)
+class Wait:
+    ops: Sequence[Op]
     timed: bool
     frame: str
     """The innermost Python function of the thread for as long as it waits, if that is known."""
@@ -100,6 +101,8 @@ class Rank:
     """Calls that may still be waited for."""
     waits: dict[int, Wait] = field(default_factory=dict)
     """By thread. A negative key is a future's callback, which is as good as a thread that waits."""
+    lane: Lane | None = None
+    """That of its latest call, which spares hashing the group for the next."""
     raised: tuple[Op, ...] = ()
     """The calls that raised, if that is the last thing that the rank did."""
     destroyed: set[tuple[int, str | None]] = field(default_factory=set)

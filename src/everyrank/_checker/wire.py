@@ -20,10 +20,6 @@ MOST_KEYS = 2048
 """A rank uses only the keys that are among its latest so many."""
 
 _LENGTH = struct.Struct("<I")
-_EVENTS = (
-    *("joined", "left", "accepted", "refused", "waits", "resumed", "completed", "broke", "released"),
-    *("flagged", "went_blind", "closed", "failed"),
-)
 
 
 def encode(events: list[Event]) -> bytes:
@@ -36,7 +32,6 @@ class Decoder:
 
     def __init__(self, matcher: Matcher):
         self._matcher = matcher
-        self._handlers = {name: getattr(matcher, name) for name in _EVENTS}
         self._rest = [b""] * matcher.size
         self._keys: list[dict[int, Call]] = [{} for _ in range(matcher.size)]
         # Equal values become one object, which the matcher compares at a glance whatever the group's size.
@@ -45,20 +40,29 @@ class Decoder:
 
     def feed(self, rank: int, data: bytes) -> None:
         data = self._rest[rank] + data
-        keys, handlers, issued = self._keys[rank], self._handlers, self._matcher.issued
-        start = 0
-        while start + _LENGTH.size <= len(data):
-            end = start + _LENGTH.size + _LENGTH.unpack_from(data, start)[0]
-            if end > len(data):
+        keys, matcher = self._keys[rank], self._matcher
+        start, size = 0, len(data)
+        while (body := start + _LENGTH.size) <= size:
+            if (end := body + _LENGTH.unpack_from(data, start)[0]) > size:
                 break
-            for event in pickle.loads(data[start + _LENGTH.size : end]):
-                if event[0] == "issued":
-                    issued(rank, event[1], keys[event[2]], event[3])
-                elif event[0] == "define":
-                    keys[event[1]] = self._shared(event[2])
-                    keys.pop(event[1] - 2 * MOST_KEYS, None)
-                else:
-                    handlers[event[0]](rank, *event[1:])
+            for event in pickle.loads(data[body:end]):
+                # Every call brings the first five, and to name them is quicker than to look them up.
+                match event:
+                    case "accepted", number:
+                        matcher.accepted(rank, number)
+                    case "resumed", thread:
+                        matcher.resumed(rank, thread)
+                    case "issued", number, key, time:
+                        matcher.issued(rank, number, keys[key], time)
+                    case "completed", number, sender, time:
+                        matcher.completed(rank, number, sender, time)
+                    case "waits", thread, numbers, timeout, frame:
+                        matcher.waits(rank, thread, numbers, timeout, frame)
+                    case "define", key, call:
+                        keys[key] = self._shared(call)
+                        keys.pop(key - 2 * MOST_KEYS, None)
+                    case name, *arguments:
+                        getattr(matcher, name)(rank, *arguments)
             start = end
         self._rest[rank] = data[start:]
 
