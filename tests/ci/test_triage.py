@@ -122,6 +122,9 @@ def test_every_planned_test_must_have_run_in_its_own_job(tmp_path, triage):
     assert "runner was lost" in found["missing"][1]["message"]
     assert "test_s" in found["notes"][0]
 
+    unnamed = triage(report(tmp_path / "b.xml", case("a"), case("b")), "--plan", tmp_path / "plan")
+    assert "b.xml is from this job, run pytest with --ranks-job=j" in unnamed["missing"][0]["message"]
+
     (tmp_path / "plan").write_text("")
     assert "plan is empty" in triage(results, "--plan", tmp_path / "plan")["missing"][0]["message"]
 

@@ -38,6 +38,7 @@ def test_auto_is_the_accelerator_that_is_here(built_for, acme, monkeypatch):
 @pytest.mark.parametrize(
     ("devices", "backends", "message"),
     [
+        (["GPU"], None, "Unknown device 'GPU'. Did you mean 'cuda'"),
         (["cdua"], None, "Unknown device 'cdua'. Did you mean 'cuda'"),
         (None, ["NCCL"], "Did you mean 'nccl'"),
         (["cpu"], ["gloo", "glo"], "Unknown backend 'glo'"),

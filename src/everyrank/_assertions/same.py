@@ -34,6 +34,15 @@ class _Mark(NamedTuple):
     digest: bytes
 
 
+class _Opening(NamedTuple):
+    """What each rank tells the others first. Where all agree, nothing follows."""
+
+    summary: bytes
+    trouble: str
+    bounds: tuple[float | None, float | None]
+    addresses: dict[int, str]
+
+
 def assert_same(
     value: object,
     group: dist.ProcessGroup | None = None,
@@ -93,18 +102,21 @@ class _Comparison:
 
     def failure(self) -> Exception | None:
         summary = blake2b(ascii(sorted(self._marks.items())).encode(), digest_size=16).digest()
-        heard = self._gather((summary, self._trouble, (self._tolerance.rtol, self._tolerance.atol)))
-        if troubles := {rank: trouble for rank, (_, trouble, _) in heard.items() if trouble}:
+        bounds = self._tolerance.rtol, self._tolerance.atol
+        heard = self._gather(_Opening(summary, self._trouble, bounds, self._addresses()))
+        if troubles := {rank: each.trouble for rank, each in heard.items() if each.trouble}:
             first = next(iter(troubles.values()))
             return UsageError(f"assert_same() cannot compare the value of {name_ranks(troubles)}. {first}")
-        if len({bounds for _, _, bounds in heard.values()}) > 1:
+        if len({each.bounds for each in heard.values()}) > 1:
             return UsageError("The ranks gave assert_same() different tolerances. Give all of them the same.")
-        if (path := self._shared_between_threads()) is not None:
+        holders = Counter(address for each in heard.values() for address in each.addresses)
+        shared = (path for each in heard.values() for at, path in each.addresses.items() if holders[at] > 1)
+        if (path := next(shared, None)) is not None:
             return UsageError(
                 f"{path} is the very same tensor on several ranks, so comparing it proves nothing. "
                 "On the thread engine the ranks share whatever was made at import: make it in the test."
             )
-        if len({summary for summary, _, _ in heard.values()}) == 1:
+        if len({each.summary for each in heard.values()}) == 1:
             return None
         suspects = list(_disagreements(self._gather(self._marks)))
         for at, (path, camps) in enumerate(suspects):
@@ -117,17 +129,11 @@ class _Comparison:
                 return AssertionError("\n".join(lines))
         return None
 
-    def _shared_between_threads(self) -> str | None:
-        if here.belongings is None:
-            return None
-        tensors = {
-            at: leaf.value for at, leaf in self._leaves.items() if isinstance(leaf.value, torch.Tensor)
-        }
-        heard = self._gather({tensor.data_ptr(): at for at, tensor in tensors.items() if tensor.numel()})
-        holders = Counter(address for own in heard.values() for address in own)
-        return next(
-            (at for own in heard.values() for address, at in own.items() if holders[address] > 1), None
-        )
+    def _addresses(self) -> dict[int, str]:
+        """Where each tensor lies, if the ranks are threads of one process."""
+        leaves = () if here.belongings is None or self._trouble else self._leaves.values()
+        tensors = (leaf for leaf in leaves if isinstance(leaf.value, torch.Tensor) and leaf.value.numel())
+        return {leaf.value.data_ptr(): leaf.path for leaf in tensors}
 
     def _explain(self, path: str, camps: list[list[int]]) -> list[str]:
         """Fetches one copy from each camp. Returns no lines if all are close to the largest camp's."""

@@ -27,9 +27,15 @@ def find_gaps(runs: Sequence[Run], planned: Mapping[str, Sequence[str]]) -> list
         skipped = tuple(f"{file}{end}" for run in mine for file in run.skipped_files for end in (".", "::"))
         ids = ((test, junit_id(test)) for test in tests)
         if absent := [test for test, name in ids if name not in seen and not name.startswith(skipped)]:
-            reason = "" if mine else ": it left no results, so its runner was lost or the workflow is stale"
+            reason = "" if mine else f": {_why_no_results(job, runs)}"
             gaps.append(Gap(f"Job {job} did not run {len(absent)} of its planned tests{reason}.", (*absent,)))
     return gaps
+
+
+def _why_no_results(job: str, runs: Sequence[Run]) -> str:
+    if unnamed := next((run for run in runs if run.results and not run.job), None):
+        return f"no results name it. If {unnamed.file} is from this job, run pytest with --ranks-job={job}"
+    return "it left no results, so its runner was lost or the workflow is stale"
 
 
 def _missing_shards(runs: Sequence[Run]) -> Iterator[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from everyrank._conform import blame, grading
@@ -124,22 +125,20 @@ class _Run:
 
     def _spare_the_likes_of(self, hung: Case, later: Sequence[Case]) -> None:
         """Each hang costs the whole limit, so an operation that always hangs would cost hours."""
-        there = [result.grade for result in self.results.values() if result.case.group == hung.group]
-        if hung.group in ("subgroup", "halves") and len(there) >= 3 and set(there) == {Grade.HUNG}:
+        if hung.group in ("subgroup", "halves"):
             # What hangs may be the making of the group, which no operation would get past.
-            same = [case for case in later if case.group == hung.group]
-            self._leave_out(same, f"the first {len(there)} cases with {hung.group!r} all hung")
+            self._spare_if_all_hung(later, lambda case: case.group == hung.group, f"with {hung.group!r}")
         if len(OPERATIONS[hung.operation].dtypes) == 1:
             return  # Its cases are few, and each is a scenario of its own.
-        peers = [result for result in self.results.values() if result.case.operation == hung.operation]
-        alike = [case for case in later if case.operation == hung.operation]
         for slot, word in enumerate(hung.slots):
-            tried = [result.grade for result in peers if result.case.slots[slot] == word]
-            if word and len(tried) >= 3 and set(tried) == {Grade.HUNG}:
-                same = [case for case in alike if case.slots[slot] == word]
-                self._leave_out(
-                    same, f"the first {len(tried)} cases of this operation with {word!r} all hung"
-                )
+            if word:
+                alike = partial(_shares_a_slot, hung, slot)
+                self._spare_if_all_hung(later, alike, f"of this operation with {word!r}")
+
+    def _spare_if_all_hung(self, later: Sequence[Case], alike: Callable[[Case], bool], which: str) -> None:
+        tried = [result.grade for case, result in self.results.items() if alike(case)]
+        if len(tried) >= 3 and set(tried) == {Grade.HUNG}:
+            self._leave_out(filter(alike, later), f"the first {len(tried)} cases {which} all hung")
 
     def _leave_out(self, cases: Iterable[Case], why: str) -> None:
         for case in cases:
@@ -149,6 +148,10 @@ class _Run:
 
     def _record(self, result: Result) -> None:
         self.results[result.case] = result
+
+
+def _shares_a_slot(one: Case, slot: int, other: Case) -> bool:
+    return one.operation == other.operation and one.slots[slot] == other.slots[slot]
 
 
 def bounds(size: int) -> tuple[Case, Case]:

@@ -18,6 +18,8 @@ def name_ranks(ranks: Iterable[int]) -> str:
 def unknown(kind: str, given: object, known: Iterable[str]) -> str:
     """The message for a name that is none of `known`, with the likeliest correction."""
     names = sorted(known)
-    close = get_close_matches(str(given).lower(), names, n=1)
+    word = str(given).lower()
+    # By its letters, "gpu" is nearest to the devices that people mean least.
+    close = get_close_matches("cuda" if word == "gpu" else word, names, n=1)
     guess = f" Did you mean {close[0]!r}?" if close else ""
     return f"Unknown {kind} {given!r}.{guess} Choose from: {', '.join(names)}."
