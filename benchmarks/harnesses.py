@@ -62,6 +62,12 @@ if HARNESS in ("fork", "spawn", "pool", "thread"):
     def test(body):
         getattr(bodies, body)()
 
+elif HARNESS == "empty":
+
+    @every_case
+    def test(body, size):
+        """What pytest itself spends on a test."""
+
 elif HARNESS == "floor":
     from everyrank._engines.warming import LAZY
 

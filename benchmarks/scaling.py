@@ -29,6 +29,17 @@ def all_reduce(size):
 
 
 def mesh(size):
+    """One all_reduce along each of three axes."""
+    import torch
+    from torch.distributed.device_mesh import init_device_mesh
+
+    total = torch.ones(1)
+    for group in init_device_mesh("cpu", MESHES[size]).get_all_groups():
+        torch.distributed.all_reduce(total, group=group)
+    assert total == size
+
+
+def dtensor(size):
     """A DTensor sharded along all three axes, reduced and gathered."""
     import torch
     from torch.distributed.device_mesh import init_device_mesh
@@ -44,7 +55,7 @@ def mesh(size):
     "body",
     [
         pytest.param(body, marks=pytest.mark.ranks(size, engine="thread"))
-        for body, size in ((mesh, 8), (all_reduce, SIZE), (mesh, SIZE))
+        for body, size in ((dtensor, 8), (all_reduce, SIZE), (mesh, SIZE), (dtensor, SIZE))
     ],
 )
 def test(world, body, record_property):
@@ -97,8 +108,7 @@ if __name__ == "__main__":
         sys.exit(measure(os.environ["BENCH_RESULT"]))
     if not all(size.isdigit() and int(size) in MESHES for size in sys.argv[1:]):
         sys.exit(f"usage: scaling.py [SIZE ...], with sizes from {', '.join(map(str, MESHES))}")
-    print(
-        "| Ranks | Mesh | One all_reduce | DTensor on the mesh | Peak memory |", "| --- " * 5 + "|", sep="\n"
-    )
+    print("| Ranks | Mesh | One all_reduce | One along each axis | DTensor on the mesh | Peak memory |")
+    print("| --- " * 6 + "|")
     for each in map(int, sys.argv[1:] or MESHES):
         print(row(each), flush=True)

@@ -69,8 +69,8 @@ def bases(monkeypatch):
     """Hosts that are only a record of when they began."""
 
     class Idle:
-        alive = True
         wait_until_warm = close = staticmethod(lambda: None)
+        answers = staticmethod(lambda: True)
 
     monkeypatch.setattr(hosts.Host, "fresh", lambda *_: Idle())
     monkeypatch.setattr(hosts.Base, "contents", CONTENTS)
