@@ -1,4 +1,7 @@
-"""Write a distributed PyTorch test once and run it on every rank."""
+"""Write a distributed PyTorch test once and run it on every rank.
+
+PYTEST_DONT_REWRITE: or pytest would warn where a program imports this before it calls ``pytest.main()``.
+"""
 
 # pytest imports this package in every project that has it installed, so each name is loaded on first use.
 

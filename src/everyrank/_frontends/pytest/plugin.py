@@ -40,6 +40,8 @@ class _Hooks:
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
     pluginmanager.add_hookspecs(_Hooks)
+    # To rewrite a plugin's asserts pytest compiles it anew, which for ours takes 0.4 s on a fresh machine.
+    getattr(pluginmanager.rewrite_hook, "_must_rewrite", set()).discard("everyrank")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
