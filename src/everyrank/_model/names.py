@@ -20,6 +20,6 @@ def unknown(kind: str, given: object, known: Iterable[str]) -> str:
     names = sorted(known)
     word = str(given).lower()
     # By its letters, "gpu" is nearest to the devices that people mean least.
-    close = get_close_matches("cuda" if word == "gpu" else word, names, n=1)
+    close = get_close_matches("cuda" if (kind, word) == ("device", "gpu") else word, names, n=1)
     guess = f" Did you mean {close[0]!r}?" if close else ""
     return f"Unknown {kind} {given!r}.{guess} Choose from: {', '.join(names)}."
