@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import unittest
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -98,8 +99,9 @@ class _CaseJob:
     def run(self, joined: World, line: Link, baseline: Baseline | None) -> None:
         cases.follow(self._case, line)
         # A suite calls setUpModule and setUpClass, and their teardowns.
-        with line.reporting():
-            unittest.TestSuite([self._case]).run(_Reporter(line))
+        with line.reporting(), ExitStack() as class_set_up:
+            class_set_up.enter_context(line.interruptible())
+            unittest.TestSuite([self._case]).run(_Reporter(line, on_start=class_set_up.close))
 
     def retire(self, line: Link) -> None:
         pass
@@ -108,9 +110,14 @@ class _CaseJob:
 class _Reporter(unittest.TestResult):
     """Passes on what `follow` does not see: class fixtures, clean-ups, subtests."""
 
-    def __init__(self, line: Link) -> None:
+    def __init__(self, line: Link, on_start: Callable[[], None]) -> None:
         super().__init__()
         self._link = line
+        self._on_start = on_start
+
+    def startTest(self, test: unittest.TestCase) -> None:
+        self._on_start()
+        super().startTest(test)
 
     def addError(self, test: object, err: Any) -> None:
         self._link.report(err[1])

@@ -21,7 +21,8 @@ def follow(case: Any, link: Link) -> None:
     def step(part: Callable[[], object]) -> None:
         __tracebackhide__ = True
         try:
-            part()
+            with link.interruptible():
+                part()
         except unittest.case._ShouldStop:  # type: ignore[attr-defined]
             raise
         except BaseException as error:

@@ -52,7 +52,7 @@ class FunctionJob:
 
     def run(self, world: World, link: Link, baseline: Baseline | None) -> bytes | None:
         if link.enter(Stage.CALL):
-            with link.reporting():
+            with link.reporting(), link.interruptible():
                 function, args, kwargs = self.loaded
                 result = function(world, *args, **kwargs)
                 if inspect.iscoroutine(result):

@@ -14,7 +14,6 @@ from everyrank._model.outcomes import Stage, Status
 from everyrank._rank import exceptions, system, wire
 
 _GATED = (Stage.RENDEZVOUS, Stage.CALL)
-_INTERRUPTIBLE = (Stage.IMPORT, Stage.RENDEZVOUS, Stage.SETUP, Stage.CALL)
 
 current: Link | None = None
 
@@ -38,10 +37,13 @@ class Link:
         self.on_body: Callable[[], None] | None = None
         self.serving = False
         """It answers its peers' RPCs: its teardown waits for their bodies, and it takes no other job."""
+        self.exposed = False
+        """It is inside `interruptible`."""
+        self._stop_asked = False
         self._channel = channel
         self._pid = os.getpid()
         self._lock = threading.RLock()
-        self._talking = False
+        self._talker: int | None = None
         self._reported: list[tuple[BaseException, Stage]] = []
         self.send(Entered(stage, waits=False))
 
@@ -58,14 +60,16 @@ class Link:
             code = message.outcome.exit_code if isinstance(message, Trouble) else 0
             os._exit(1 if code is None else code)
         with self._lock:
-            self._talking = True
+            self._talker = threading.get_ident()
             try:
                 wire.send(self._channel, message)
-                return wire.receive(self._channel) if answered else None
+                answer = wire.receive(self._channel) if answered else None
             except (EOFError, ConnectionError):
                 os._exit(1)
             finally:
-                self._talking = False
+                self._talker = None
+        self._heed()
+        return answer
 
     def enter(self, stage: Stage) -> bool:
         """Moves on, waiting for the peers where the stage has a gate. Returns whether the job is sound."""
@@ -79,7 +83,7 @@ class Link:
                 with self.tap.gate() if self.tap and stage is Stage.CALL else nullcontext():
                     self.sound = self.ask(Entered(stage, waits)).sound and self.sound
             if stage is Stage.CALL and self.sound and self.on_body:
-                with self.reporting():
+                with self.reporting(), self.interruptible():
                     self.on_body()
         return self.sound
 
@@ -110,8 +114,28 @@ class Link:
         except BaseException as error:
             self.report(error)
 
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Goes around the user's code, and inside whatever reports its exceptions.
+
+        A stop that is asked for anywhere else waits for the next such block: raised between two steps of
+        the harness, it would skip the teardown.
+        """
+        try:
+            self.exposed = True
+            self._heed()
+            yield
+        finally:
+            self.exposed = False
+
     def interrupt(self) -> None:
         """The stop signal's handler."""
-        if self.stage in _INTERRUPTIBLE and self.sound and not self._talking:
+        self._stop_asked = True
+        self._heed()
+
+    def _heed(self) -> None:
+        """Raises once, in the main thread, and never in the midst of one of its messages."""
+        due = self._stop_asked and self.exposed and self.sound and self.stage <= Stage.CALL
+        if due and threading.get_ident() == threading.main_thread().ident != self._talker:
             self.sound = False
             raise exceptions.Stopped

@@ -22,7 +22,6 @@ from everyrank._model.outcomes import Stage
 from everyrank._model.seeds import derive_seed
 from everyrank._model.variables import RANK_VARIABLES
 from everyrank._rank import compiling, coverage, debugger, link, state, system, tap, wire, world
-from everyrank._rank.exceptions import Stopped
 from everyrank._rank.job import Job
 from everyrank._rank.meddling import meddling
 
@@ -39,7 +38,7 @@ def serve(channel: socket.socket, calls: socket.socket, stacks: int) -> NoReturn
         while rank.run(wire.receive(channel)):
             pass
         code = 0
-    except (EOFError, Stopped):
+    except EOFError:
         pass
     except BaseException:
         with suppress(OSError):
@@ -97,10 +96,10 @@ class _Rank:
         measurement = assignment.coverage and coverage.start(assignment.coverage)
         job: Job | None = None
         result, baseline = None, None
-        with line.reporting():
+        with line.reporting(), line.interruptible():
             job = self._load(assignment, line)
         if line.sound and line.enter(Stage.RENDEZVOUS):
-            with line.reporting():
+            with line.reporting(), line.interruptible():
                 self._join(assignment, line)
         if job is not None and line.sound:
             line.enter(Stage.SETUP)

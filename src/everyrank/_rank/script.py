@@ -33,7 +33,7 @@ class ScriptJob:
         # Registered first, so that it runs after the script's own.
         atexit.register(leaving.finalise, set(sys.modules))
         if link.enter(Stage.CALL):
-            with link.reporting():
+            with link.reporting(), link.interruptible():
                 self._execute()
                 _wait_for_helpers()
 

@@ -160,12 +160,15 @@ class _Inside:
         def set_up() -> None:
             __tracebackhide__ = True
             private.tear_down_to(self._session, None if self._once_has_changed(item) else item)
-            hook.pytest_ranks_setup(world=self._world)
-            hook.pytest_runtest_setup(item=item)
+            with link.interruptible():
+                hook.pytest_ranks_setup(world=self._world)
+                hook.pytest_runtest_setup(item=item)
 
         def call() -> None:
             __tracebackhide__ = True
-            with hypothesis.in_step(item, self._job.seed):
+            # A TestCase has its teardown in here, so `cases.follow` says where it may be interrupted.
+            exposure = nullcontext() if private.is_unittest(item) else link.interruptible()
+            with hypothesis.in_step(item, self._job.seed), exposure:
                 hook.pytest_runtest_call(item=item)
 
         self._phase(item, "setup", set_up, marks)

@@ -159,7 +159,7 @@ class _Performance:
         rank.tables = hooks.c10d_world.begin()
         process.separate(rank)
         joined = world.joined = world.World(rank.rank, spec.size, torch.device("cpu"), spec.backend)
-        with line.reporting():
+        with line.reporting(), line.interruptible():
             job = self._own_job(rank)
             line.enter(Stage.RENDEZVOUS)
             if spec.init:
@@ -204,7 +204,8 @@ class _Performance:
 
     def _watch(self) -> None:
         try:
-            self._wait()
+            with self._line.interruptible():
+                self._wait()
         except Stopped as signal:
             # An answer keeps the supervisor from killing the process.
             self._line.report(signal)
@@ -236,7 +237,7 @@ class _Performance:
                 if not in_body:
                     ensemble.report_stuck([rank], f"timed out after {_FOR_TEARDOWN:g} s")
                 return
-            elif unaware and turn == scheduler.turns and rank not in poked:
+            elif unaware and rank.link.exposed and turn == scheduler.turns and rank not in poked:
                 poked.add(rank)
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(
                     ctypes.c_ulong(rank.thread.ident), ctypes.py_object(Stopped)
