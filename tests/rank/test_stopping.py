@@ -5,6 +5,7 @@ from support.project import Project
 
 CONFTEST = """
     import os, signal, time
+    import pytest, torch.distributed as dist
     from everyrank._rank.system import STOP_SIGNAL
 
     handlers, arrived = [], []
@@ -12,6 +13,17 @@ CONFTEST = """
     def pytest_ranks_setup(world):
         if world.rank == 0:
             handlers.append(signal.signal(STOP_SIGNAL, lambda *_: arrived.append(True)))
+        if "EARLY" in os.environ:
+            dist.barrier()
+            assert world.rank == 0
+            if os.environ["EARLY"] == "ours":
+                await_the_stop()
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_setup():
+        if os.environ.get("EARLY") == "plugin":
+            await_the_stop()
+        return (yield)
 
     def await_the_stop():
         while not arrived:
@@ -63,6 +75,12 @@ TESTS = """
         link.current.send(LeaveTerminal())
         time.sleep(600)
 
+    @pytest.mark.parametrize(
+        "_", [pytest.param(hook, marks=pytest.mark.ranks(env={"EARLY": hook})) for hook in ("ours", "plugin")]
+    )
+    def test_before_any_fixture(_):
+        pass
+
     class TestCase(unittest.TestCase):
         def run(self, result):
             if everyrank.current_world().rank == 0:
@@ -91,3 +109,11 @@ def test_a_stopped_rank_tears_down_and_is_not_blamed(stopped, moment):
     case = run[f"test_{moment}[ranks2]"]
     assert case.outcome in ("failed", "error") and "Rank 1 of 2 failed" in case.message, run.output
     assert all((project.folder / f"test_{moment}-{rank}").exists() for rank in range(2)), run.output
+
+
+@pytest.mark.parametrize("hook", ["ours", "plugin"])
+def test_a_set_up_that_never_began_adds_no_error_of_pytests_own(stopped, hook):
+    case = stopped[1].expect(
+        f"test_before_any_fixture[ranks2-{hook}]", "error", "Rank 1 of 2 failed in set-up"
+    )
+    assert "in teardown" not in case.text and "Rank 0 was stopped" in case.text, case.text

@@ -157,18 +157,20 @@ class _Inside:
         link, hook = self._link, item.ihook
         marks = list(item.own_markers)
 
+        begun = False
+
         def set_up() -> None:
             __tracebackhide__ = True
+            nonlocal begun
             private.tear_down_to(self._session, None if self._once_has_changed(item) else item)
             with link.interruptible():
                 hook.pytest_ranks_setup(world=self._world)
-                hook.pytest_runtest_setup(item=item)
+            begun = True
+            hook.pytest_runtest_setup(item=item)
 
         def call() -> None:
             __tracebackhide__ = True
-            # A TestCase has its teardown in here, so `cases.follow` says where it may be interrupted.
-            exposure = nullcontext() if private.is_unittest(item) else link.interruptible()
-            with hypothesis.in_step(item, self._job.seed), exposure:
+            with hypothesis.in_step(item, self._job.seed):
                 hook.pytest_runtest_call(item=item)
 
         self._phase(item, "setup", set_up, marks)
@@ -179,9 +181,11 @@ class _Inside:
         elif link.sound and link.enter(Stage.CALL):
             self._phase(item, "call", call, marks)
         link.enter(Stage.TEARDOWN)
-        self._phase(
-            item, "teardown", lambda: hook.pytest_runtest_teardown(item=item, nextitem=nextitem), marks
-        )
+        # Plugins take for granted that they have seen the set-up of what they tear down.
+        if begun:
+            self._phase(
+                item, "teardown", lambda: hook.pytest_runtest_teardown(item=item, nextitem=nextitem), marks
+            )
         item.own_markers[:] = marks
         item.user_properties.clear()
         item.funcargs = {}
@@ -245,6 +249,21 @@ class _Inside:
             heading = f"\nRank {self._link.rank} failed:\n{report.longreprtext}"
             if debugger.post_mortem(heading, excinfo.tb):
                 note(notes.Quit())
+
+    # These two are the innermost wrappers, so that a stop leaves no plugin's wrapper half done.
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_setup(self) -> Generator[None, None, None]:
+        __tracebackhide__ = True
+        with self._link.interruptible():
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        __tracebackhide__ = True
+        # A TestCase has its teardown in here, so `cases.follow` says where it may be interrupted.
+        with nullcontext() if private.is_unittest(item) else self._link.interruptible():
+            return (yield)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> Generator[None, object, object]:
