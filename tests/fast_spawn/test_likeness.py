@@ -7,12 +7,20 @@ LIBRARIES = {
     "reads": "import os\nCOLOUR = os.environ.get('COLOUR')",
     "draws": "import torch\nNUMBER = torch.rand(()).item()",
 }
+# Under `nohup` or `&` these are ignored until elastic handles them, and that change rightly forces a spawn.
+CONFTEST = """
+    import signal
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
+"""
 
 
 @pytest.fixture(scope="module")
 def run(project):
     for name, source in LIBRARIES.items():
         project.write(f"site-packages/{name}.py", source)
+    project.write("conftest.py", CONFTEST)
     project.configure("ranks_fast_spawn = true\npythonpath = site-packages\n")
     return project.pytest("test_libraries.py", "test_likeness.py", EVERYRANK_TEST_SPARE="1")
 
@@ -23,7 +31,7 @@ def test_all_that_passes_with_spawn_passes(run):
 
 
 def test_the_summary_says_which_tests_really_spawned_and_why(run):
-    assert "25 tests forked their processes, 1 really spawned:" in run.output
+    assert "25 tests forked their processes, 1 really spawned:" in run.output, run.output
     assert "1 test: TORCH_DISTRIBUTED_DEBUG changed" in run.output
     assert "(test_likeness.py::test_a_variable_that_torch_read)" in run.output
 
