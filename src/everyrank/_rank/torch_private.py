@@ -100,6 +100,15 @@ def write_count(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def native_reference(tensor: torch.Tensor) -> object:
+    """An object that counts in `reference_count`, where all Python references together count once."""
+    return _C.ScriptList([tensor])
+
+
+def reference_count(tensor: torch.Tensor) -> int:
+    return int(tensor._use_count())  # type: ignore[attr-defined]
+
+
 def sender_of(work: Any) -> int:
     """The rank, within the group, that a finished receive from any rank heard from."""
     return int(work._source_rank())

@@ -31,6 +31,7 @@ def install() -> str | None:
         from everyrank._rank import torch_private
         from everyrank._rank.tap import (
             groups,
+            keeping,
             kernels,
             lifetimes,
             operators,
@@ -40,7 +41,7 @@ def install() -> str | None:
             waits,
         )
 
-        for module in (torch_private, groups, kernels, lifetimes, operators, recorder, sites, waits):
+        for module in (torch_private, groups, keeping, kernels, lifetimes, operators, recorder, sites, waits):
             patching.hide_from_compiler(module)
         kernels.install()
         waits.install()
@@ -72,8 +73,11 @@ def failed() -> None:
 
 def finish() -> None:
     if recorder := _active():
+        from everyrank._rank.tap import keeping
+
         _deactivate()
         recorder.close(("closed", _has_busy_threads()))
+        keeping.release_unused()
 
 
 def clean() -> bool:

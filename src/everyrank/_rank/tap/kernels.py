@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from everyrank._rank import torch_private
-from everyrank._rank.tap import operators, sites, waits
+from everyrank._rank.tap import keeping, operators, sites, waits
 from everyrank._rank.tap.operators import Operator, flatten
 from everyrank._rank.tap.recorder import Active, Flight, Known, Recorder
 
@@ -131,6 +131,8 @@ def _hand_over(flight: Flight, work: Any) -> None:
 
 def _leave_to_torch(flight: Flight, tensors: list[torch.Tensor]) -> None:
     recorder, waiter = flight.recorder, flight.known.origin.waiter
+    if waiter in ("helper", "reducer") and flight.known.call.group.backend == "gloo":
+        keeping.keep(tensors)
     if waiter == "helper" and (flights := recorder.thread.helper) is not None:
         flights.append(flight)
         recorder.waits(threading.get_ident(), flights, waits.HELPER_FRAME)

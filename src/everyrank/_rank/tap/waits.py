@@ -12,6 +12,7 @@ from typing import Any
 import torch.distributed as dist
 
 from everyrank._rank import torch_private
+from everyrank._rank.tap import keeping
 from everyrank._rank.tap.patching import Function, wrap
 from everyrank._rank.tap.recorder import Active, Flight, Recorder
 
@@ -203,6 +204,7 @@ def _around_helper(original: Function) -> Function:
             for flight in flights:
                 flight.end()
             recorder.send(("resumed", threading.get_ident()))
+            keeping.release_unused()
         return result
 
     return blocking_helper
