@@ -19,11 +19,12 @@ _kept: dict[int, tuple[torch.Tensor, object]] = {}
 
 
 def keep(tensors: Iterable[torch.Tensor]) -> None:
-    for tensor in tensors:
-        if id(tensor) not in _kept:
-            release_unused()
-            # A Python reference is not enough: newer torch takes the GIL when only that one is left.
-            _kept[id(tensor)] = tensor, torch_private.native_reference(tensor)
+    new = [tensor for tensor in tensors if id(tensor) not in _kept]
+    if new:
+        release_unused()
+    for tensor in new:
+        # A Python reference is not enough: newer torch takes the GIL when only that one is left.
+        _kept[id(tensor)] = tensor, torch_private.native_reference(tensor)
 
 
 def release_unused() -> None:
