@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 
 import everyrank
-from everyrank._tap.recorder import Active
-from everyrank._tap.training import observer
+from everyrank._rank.tap.recorder import Active
+from everyrank._rank.tap.training import observer
 
 
 def trainer(layers, width, batch):

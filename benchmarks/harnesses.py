@@ -69,7 +69,7 @@ elif HARNESS == "empty":
         """What pytest itself spends on a test."""
 
 elif HARNESS == "floor":
-    from everyrank._launchers.forkserver.preloading import LAZY
+    from everyrank._launch.launchers.forkserver.preloading import LAZY
 
     for module in LAZY:
         with contextlib.suppress(ImportError):

@@ -13,10 +13,10 @@ import time
 
 import psutil
 
-from everyrank._checker import event_stream
-from everyrank._checker.calls import Call, Group, Line, Site
-from everyrank._model.spec import WorldSpec
-from everyrank._supervisor.live_checker import LiveChecker
+from everyrank._core.model.spec import WorldSpec
+from everyrank._launch.supervisor.live_checker import LiveChecker
+from everyrank._rules.checker import event_stream
+from everyrank._rules.checker.calls import Call, Group, Line, Site
 
 FORK = multiprocessing.get_context("fork")
 ROUNDS = 15
@@ -27,8 +27,8 @@ def rank_main(rank, size, store, tapped, stream, orders):
     import torch
     import torch.distributed as dist
 
-    from everyrank import _tap
-    from everyrank._compat import torch_dispatcher
+    from everyrank._core.compat import torch_dispatcher
+    from everyrank._rank import tap
 
     torch.set_num_threads(1)
     if tapped == "empty":
@@ -37,7 +37,7 @@ def rank_main(rank, size, store, tapped, stream, orders):
             "c10d", "allreduce_", lambda keys, *args: onward(torch_dispatcher.past_tap(keys), *args)
         )
     elif tapped:
-        _tap.start(stream, rank)
+        tap.start(stream, rank)
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=size)
     x, batch = torch.zeros(16), torch.randn(64, 256)
     layers = [layer for _ in range(3) for layer in (torch.nn.Linear(256, 256), torch.nn.ReLU())]

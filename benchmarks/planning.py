@@ -4,8 +4,8 @@ import json
 import random
 import time
 
-from everyrank._ci import balance, config, plan
-from everyrank._platform import device_of
+from everyrank._rank.platform import device_of
+from everyrank._tools.ci import balance, config, plan
 
 SHAPES = {
     "long tail": lambda chance: chance.lognormvariate(-1, 1.5),

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import everyrank
 from everyrank import conformance
-from everyrank._cli import main as cli
-from everyrank._pytest_plugin import flags
+from everyrank._front.cli import main as cli
+from everyrank._front.pytest_plugin import flags
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 MARK = "<!-- `make reference` writes the rest of this page. -->\n"

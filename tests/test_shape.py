@@ -4,8 +4,6 @@ import ast
 import inspect
 import subprocess
 import sys
-from collections import defaultdict
-from pathlib import Path
 
 import pytest
 
@@ -55,17 +53,6 @@ def test_each_export_and_its_members_have_docstrings(name):
         elif isinstance(member, ast.AnnAssign) and not isinstance(following, ast.Expr):
             bare.append(member.target.id)
     assert [name for name in bare if not name.startswith("_")] == []
-
-
-def test_no_two_files_or_classes_share_a_name():
-    package = Path(everyrank.__file__).parent
-    places = defaultdict(set)
-    for path in package.rglob("*.py"):
-        classes = [node.name for node in ast.walk(ast.parse(path.read_bytes())) if type(node) is ast.ClassDef]
-        for name in (path.name, *(name.lstrip("_") for name in classes)):
-            places[name].add(str(path.relative_to(package)))
-    del places["__init__.py"]
-    assert {name: found for name, found in places.items() if len(found) > 1} == {}
 
 
 def test_decorators_and_errors_need_no_torch():

@@ -9,17 +9,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
-    from everyrank._api.invariance import assert_size_invariant
-    from everyrank._api.once import once
-    from everyrank._api.parity import assert_parity
-    from everyrank._api.run import run
-    from everyrank._api.script import run_script
-    from everyrank._api.testcase import DistributedTestCase
-    from everyrank._assertions.compiled import Compiled, assert_compiles
-    from everyrank._assertions.recording import record
-    from everyrank._assertions.same import assert_same
-    from everyrank._assertions.traffic import Collective, collectives
-    from everyrank._model.errors import (
+    from everyrank._core.model.errors import (
         FindingWarning,
         RankCrashedError,
         RankFailedError,
@@ -28,11 +18,21 @@ if _TYPE_CHECKING:
         WorldSkipped,
         WorldTimeoutError,
     )
-    from everyrank._model.faults import Fault
-    from everyrank._model.findings import Finding
-    from everyrank._model.outcomes import Outcome
-    from everyrank._platform.definitions import Backend, Device
-    from everyrank._worker.world import World, current_world
+    from everyrank._core.model.faults import Fault
+    from everyrank._core.model.findings import Finding
+    from everyrank._core.model.outcomes import Outcome
+    from everyrank._front.api.invariance import assert_size_invariant
+    from everyrank._front.api.once import once
+    from everyrank._front.api.parity import assert_parity
+    from everyrank._front.api.run import run
+    from everyrank._front.api.script import run_script
+    from everyrank._front.api.testcase import DistributedTestCase
+    from everyrank._rank.assertions.compiled import Compiled, assert_compiles
+    from everyrank._rank.assertions.recording import record
+    from everyrank._rank.assertions.same import assert_same
+    from everyrank._rank.assertions.traffic import Collective, collectives
+    from everyrank._rank.platform.definitions import Backend, Device
+    from everyrank._rank.worker.world import World, current_world
 
 __version__ = "0.2.0"
 
@@ -66,21 +66,21 @@ __all__ = [
 ]
 
 _HOMES = {
-    "_assertions.compiled": ("Compiled", "assert_compiles"),
-    "_assertions.recording": ("record",),
-    "_assertions.same": ("assert_same",),
-    "_assertions.traffic": ("Collective", "collectives"),
-    "_api.invariance": ("assert_size_invariant",),
-    "_api.script": ("run_script",),
-    "_api.once": ("once",),
-    "_api.parity": ("assert_parity",),
-    "_api.run": ("run",),
-    "_api.testcase": ("DistributedTestCase",),
-    "_model.faults": ("Fault",),
-    "_model.findings": ("Finding",),
-    "_model.outcomes": ("Outcome",),
-    "_platform.definitions": ("Backend", "Device"),
-    "_worker.world": ("World", "current_world"),
+    "_rank.assertions.compiled": ("Compiled", "assert_compiles"),
+    "_rank.assertions.recording": ("record",),
+    "_rank.assertions.same": ("assert_same",),
+    "_rank.assertions.traffic": ("Collective", "collectives"),
+    "_front.api.invariance": ("assert_size_invariant",),
+    "_front.api.script": ("run_script",),
+    "_front.api.once": ("once",),
+    "_front.api.parity": ("assert_parity",),
+    "_front.api.run": ("run",),
+    "_front.api.testcase": ("DistributedTestCase",),
+    "_core.model.faults": ("Fault",),
+    "_core.model.findings": ("Finding",),
+    "_core.model.outcomes": ("Outcome",),
+    "_rank.platform.definitions": ("Backend", "Device"),
+    "_rank.worker.world": ("World", "current_world"),
 }
 
 if not _TYPE_CHECKING:
@@ -88,7 +88,7 @@ if not _TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'everyrank' has no attribute {name!r}")
-        home = next((home for home, names in _HOMES.items() if name in names), "_model.errors")
+        home = next((home for home, names in _HOMES.items() if name in names), "_core.model.errors")
         value = globals()[name] = getattr(_import_module(f"everyrank.{home}"), name)
         return value
 

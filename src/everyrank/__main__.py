@@ -1,3 +1,3 @@
-from everyrank._cli.main import main
+from everyrank._front.cli.main import main
 
 raise SystemExit(main())

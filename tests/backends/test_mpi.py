@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 
 import everyrank
-from everyrank._launchers.mpi import MpiLauncher
-from everyrank._model.spec import WorldSpec
-from everyrank._supervisor.rank_process import StartError
+from everyrank._core.model.spec import WorldSpec
+from everyrank._launch.launchers.mpi import MpiLauncher
+from everyrank._launch.supervisor.rank_process import StartError
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="mpirun is started on POSIX only")
 # A skip by `run` is a WorldError too, which `pytest.raises` would take for the failure that it expects.

@@ -11,8 +11,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from everyrank._model.errors import UsageError
-from everyrank._platform import tls
+from everyrank._core.model.errors import UsageError
+from everyrank._rank.platform import tls
 
 KEY, CERTIFICATE = "GLOO_DEVICE_TRANSPORT_TCP_TLS_PKEY", "GLOO_DEVICE_TRANSPORT_TCP_TLS_CERT"
 

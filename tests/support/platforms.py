@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from everyrank._platform import abilities, devices, numbering, probes, vendors
+from everyrank._rank.platform import abilities, devices, numbering, probes, vendors
 
 needs_sim = pytest.mark.skipif(
     find_spec("simulated_device") is None, reason="examples/simulated_device is not installed: make sim"
@@ -24,7 +24,7 @@ def forget():
 def write_vendor(folder, source, *, package="acme", devices=(), backends=()):
     """An installed package, once `folder` is on the path. Row `x` is its attribute `X`."""
     (folder / f"{package}.py").write_text(
-        f"import os\nfrom everyrank._platform import Backend, Device\n{textwrap.dedent(source)}"
+        f"import os\nfrom everyrank._rank.platform import Backend, Device\n{textwrap.dedent(source)}"
     )
     info = folder / f"{package}-1.0.dist-info"
     info.mkdir()

@@ -1,11 +1,11 @@
 """Plain values for tests of the code that decides and words a verdict."""
 
-from everyrank._model.findings import Finding
-from everyrank._model.messages import CheckingOff, OwnFault
-from everyrank._model.outcomes import Outcome, Stage, Status
-from everyrank._model.spec import WorldSpec
-from everyrank._supervisor.decision import Incident, Record, decide
-from everyrank._supervisor.policy import Evidence
+from everyrank._core.model.findings import Finding
+from everyrank._core.model.messages import CheckingOff, OwnFault
+from everyrank._core.model.outcomes import Outcome, Stage, Status
+from everyrank._core.model.spec import WorldSpec
+from everyrank._launch.supervisor.decision import Incident, Record, decide
+from everyrank._launch.supervisor.policy import Evidence
 
 ERROR = Finding("deadlock", "error", (0, 1), "Ranks 0-1 wait for each other.", ("  at a.py:3",))
 WARNING = Finding("shape-differs", "warning", (0, 1), "The shapes differ.")

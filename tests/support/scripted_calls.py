@@ -2,10 +2,10 @@
 
 from itertools import count
 
-from everyrank._checker import CODES
-from everyrank._checker.calls import GATE, Call, Group, Line, Site
-from everyrank._checker.checker import Checker
-from everyrank._checker.stalls import Doubt
+from everyrank._rules.checker import CODES
+from everyrank._rules.checker.calls import GATE, Call, Group, Line, Site
+from everyrank._rules.checker.checker import Checker
+from everyrank._rules.checker.stalls import Doubt
 
 HASH, OTHER_HASH = "a" * 40, "b" * 40
 ON_VIRTUAL_GPUS = ("stream-race", "freed-in-use", "unfinished-copy", "foreign-device")

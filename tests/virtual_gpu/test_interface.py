@@ -6,10 +6,10 @@ import pytest
 from support.project import Project
 
 import everyrank
-from everyrank._api.options import make_spec
-from everyrank._api.script import script_spec
-from everyrank._cli.main import main
-from everyrank._model.virtual_hardware import VirtualHardware
+from everyrank._core.model.virtual_hardware import VirtualHardware
+from everyrank._front.api.options import make_spec
+from everyrank._front.api.script import script_spec
+from everyrank._front.cli.main import main
 
 PROPERTY = "everyrank-virtual-gpus"
 
@@ -292,7 +292,7 @@ def test_the_command_says_that_its_gpus_are_virtual(tmp_path, capfd):
 
 
 def test_the_doctor_builds_nothing_unasked(tmp_path, monkeypatch):
-    from everyrank._cli.doctor_command import _virtual
+    from everyrank._front.cli.doctor import _virtual
 
     monkeypatch.setenv("EVERYRANK_CACHE_DIR", str(tmp_path))
     assert "everyrank doctor --virtual-gpus" in _virtual(False, 60).text

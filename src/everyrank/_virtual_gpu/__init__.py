@@ -9,10 +9,10 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from everyrank._model.errors import UsageError
-from everyrank._model.variables import VIRTUAL_GPU_MEMORY, VIRTUAL_GPUS
-from everyrank._model.virtual_hardware import VirtualHardware
-from everyrank._system import start_hook
+from everyrank._core.model.errors import UsageError
+from everyrank._core.model.variables import VIRTUAL_GPU_MEMORY, VIRTUAL_GPUS
+from everyrank._core.model.virtual_hardware import VirtualHardware
+from everyrank._core.system import start_hook
 from everyrank._virtual_gpu import build
 from everyrank._virtual_gpu.reporting import set_reporter
 

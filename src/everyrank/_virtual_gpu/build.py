@@ -19,7 +19,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import IO
 
-from everyrank._model.errors import UsageError
+from everyrank._core.model.errors import UsageError
 
 CACHE_VARIABLE = "EVERYRANK_CACHE_DIR"
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from everyrank._system.patching import when_imported, wrap
+from everyrank._core.system.patching import when_imported, wrap
 
 
 def install() -> None:

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from everyrank._system.patching import wrap
+from everyrank._core.system.patching import wrap
 from everyrank._virtual_gpu import native
 
 # c10d's kernels for CUDA pass the call to a backend.

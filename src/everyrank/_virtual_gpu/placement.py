@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from everyrank._system import frames
-from everyrank._system.patching import wrap
+from everyrank._core.system import frames
+from everyrank._core.system.patching import wrap
 from everyrank._virtual_gpu import reporting
 
 _selected: dict[int, str] = {}

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from everyrank._system import frames
+from everyrank._core.system import frames
 from everyrank._virtual_gpu import native, reporting
 
 _PLUMBING, _LIBRARY = range(2)

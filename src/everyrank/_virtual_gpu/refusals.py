@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from everyrank._model.errors import warn_without_raising
-from everyrank._system.patching import when_imported, wrap
+from everyrank._core.model.errors import warn_without_raising
+from everyrank._core.system.patching import when_imported, wrap
 
 
 def install() -> None:

@@ -15,7 +15,7 @@ from torch.distributed import constants, distributed_c10d
 
 from everyrank._virtual_gpu import races
 from everyrank._virtual_gpu.nccl.group import NcclGroup
-from everyrank._virtual_gpu.nccl.group_options import DEFAULT_TIMEOUT, NCCLConfig, Options
+from everyrank._virtual_gpu.nccl.options import DEFAULT_TIMEOUT, NCCLConfig, Options
 from everyrank._virtual_gpu.nccl.queue import QueueObserver, queue
 
 VERSION = (2, 27, 5)

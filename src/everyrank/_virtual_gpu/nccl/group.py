@@ -17,7 +17,7 @@ from torch import Tensor
 
 from everyrank._virtual_gpu import placement, races, reporting, runtime
 from everyrank._virtual_gpu.nccl.communicator import Communicator, Participant
-from everyrank._virtual_gpu.nccl.group_options import Options
+from everyrank._virtual_gpu.nccl.options import Options
 from everyrank._virtual_gpu.nccl.plans import MULTIPLE_DEVICES, Planner, TransferPlan
 from everyrank._virtual_gpu.nccl.queue import QueuedCall, queue
 

@@ -1,5 +1,0 @@
-"""Calls in, findings out: no torch, no I/O and no clock."""
-
-from everyrank._checker.codes import CODES
-
-__all__ = ["CODES"]

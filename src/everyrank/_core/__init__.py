@@ -1,0 +1,1 @@
+"""What all parts share: plain values, the operating system, and others' private names."""

@@ -1,0 +1,54 @@
+"""The world that a job asks for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from hashlib import blake2b
+
+from everyrank._core.model.faults import Fault
+from everyrank._core.model.virtual_hardware import VirtualHardware
+
+
+@dataclass(frozen=True)
+class WorldSpec:
+    """One world, with every choice made. `_front/api/options.py` checks what users give."""
+
+    size: int = 2
+    device: str = "cpu"
+    backend: str = "gloo"
+    engine: str | None = None
+    """None is `fork` where that is safe, and `spawn` elsewhere."""
+    timeout: float = 300.0
+    check: str = "default"
+    ignore: tuple[str, ...] = ()
+    """Codes of findings to leave out. That of advice may have a pattern, and ``advice`` is all of it."""
+    init: bool = True
+    env: Mapping[str, str] = field(default_factory=dict)
+    nodes: int = 1
+    same_seed: bool = False
+    share_devices: bool = False
+    faults: tuple[Fault, ...] = ()
+    seed: int = 0
+    hash_seeds: int = 1
+    require: bool = False
+    schedule: int | None = None
+    """The seed of an exploring run's order of events; None is the plain order."""
+    virtual: VirtualHardware | None = None
+    """The virtual GPUs of each node, which hide any real ones."""
+    script: bool = False
+    """The ranks run a script. On virtual GPUs it selects its own device, as under torchrun."""
+
+    @property
+    def advises(self) -> bool:
+        """Whether the ranks' training and files are observed."""
+        return self.check != "off" and "advice" not in self.ignore
+
+    @property
+    def local_size(self) -> int:
+        return self.size // self.nodes
+
+
+def derive_seed(*parts: object) -> int:
+    """The same in every run and interpreter. It fits 32 bits, as numpy and PYTHONHASHSEED need."""
+    return int.from_bytes(blake2b(ascii(parts).encode(), digest_size=4).digest(), "big")

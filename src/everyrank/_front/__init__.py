@@ -1,0 +1,1 @@
+"""What users call: the API, the pytest plugin, the command and the start-up hook."""

@@ -1,0 +1,178 @@
+"""`everyrank exec`: runs any command, and follows the ranks that it starts on this machine."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
+
+from everyrank._core.model.errors import UsageError
+from everyrank._core.model.findings import Finding
+from everyrank._core.model.spec import WorldSpec
+from everyrank._core.model.virtual_hardware import VirtualHardware
+from everyrank._core.system import oscalls
+from everyrank._core.system.process_trees import kill_tree
+from everyrank._front.api.options import CHECK_LEVELS, checked
+from everyrank._launch.fast_spawn import diagnosis
+from everyrank._launch.fast_spawn.attach_server import AttachServer
+from everyrank._launch.fast_spawn.endless_waits import Hang
+from everyrank._launch.fast_spawn.monitor import Monitor, SpawnEvidence
+from everyrank._launch.supervisor.policy import OWN_FAULT, Evidence
+from everyrank._rank.platform import virtual_gpus
+
+_TICK = 0.05
+_NO_RANKS = (
+    "no rank was followed. Either the command made no process group of several ranks, or it started them out "
+    "of reach: on another machine, in a container, with a cleared environment, or with python -I, -E or -S"
+)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="everyrank exec",
+        description="Run a command, check the collectives of every rank that it starts on this machine, "
+        "and end a hang with its explanation. Ctrl-C shows where each rank is.",
+        usage="%(prog)s [options] -- COMMAND [ARGS ...]",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--check", choices=CHECK_LEVELS, help="under `strict` findings fail the run, and under `all` advice")
+    add("--ignore", action="append", metavar="CODE[:PATTERN]", help="leave out a kind of finding")
+    add("--virtual-gpus", type=int, metavar="N", help="give the command N CUDA devices, served by the CPU")
+    add("--virtual-gpu-memory", metavar="SIZE", help="the memory of each, such as 2GiB (80GiB)")
+    add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    return parser
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = _parser()
+    options = parser.parse_args(argv)
+    command = options.command[1:] if options.command[:1] == ["--"] else options.command
+    if not command:
+        parser.error("name a command, as in: everyrank exec -- torchrun --nproc-per-node 2 train.py")
+    if not oscalls.LINUX:
+        raise UsageError("Following a command's ranks needs Linux. For a script, use everyrank run.")
+    spec = WorldSpec(**checked([], {"check": options.check, "ignore": options.ignore}))
+    environment = dict(os.environ)
+    if options.virtual_gpus is not None:
+        hardware = VirtualHardware.checked(options.virtual_gpus, options.virtual_gpu_memory)
+        virtual_gpus.build()
+        environment |= virtual_gpus.environment(hardware, environment)
+        environment |= virtual_gpus.ignoring(spec.check, spec.ignore)
+        print(f"everyrank: running on {hardware}, not on real ones", file=sys.stderr)
+    elif options.virtual_gpu_memory is not None:
+        raise UsageError("--virtual-gpu-memory limits virtual GPUs. Ask for them too, with --virtual-gpus 2.")
+    return _FollowedCommand(spec).run(command, environment)
+
+
+class _FollowedCommand:
+    def __init__(self, spec: WorldSpec) -> None:
+        self._spec = spec
+        self._monitor = Monitor(spec, self)
+        self._signals: list[int] = []
+        self._interrupted = False
+        self._hung = False
+        self._shown: list[Finding] = []
+        self._evidence: list[SpawnEvidence] = []
+
+    def run(self, command: list[str], environment: dict[str, str]) -> int:
+        with ExitStack() as stack:
+            stack.callback(self._monitor.close)
+            server = stack.enter_context(closing(AttachServer(self._monitor)))
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                # Under nohup, what we ignore the command must ignore too.
+                if signal.getsignal(number) != signal.SIG_IGN:
+                    before = signal.signal(number, lambda number, _: self._signals.append(number))
+                    stack.callback(signal.signal, number, before)
+            try:
+                self._process = subprocess.Popen(
+                    command, env=environment | server.variables(environment), close_fds=False
+                )
+            except OSError as error:
+                raise UsageError(f"Cannot run {command[0]!r}: {error.strerror}.") from None
+            # A command that succeeds may have left its ranks running in the background.
+            while (code := self._process.poll()) is None or not (
+                code or self._interrupted or self._monitor.idle
+            ):
+                time.sleep(_TICK)
+                self._show(self._monitor.findings_so_far())
+                if self._signals:
+                    self._pass_on(self._signals.pop(0))
+            self._report(failed=bool(code) and not self._interrupted)
+        return self._conclude(128 - code if code < 0 else code)
+
+    def would_wait_for_ever(self, hang: Hang) -> bool:
+        return True
+
+    def release(self, hang: Hang) -> None:
+        self._hung = True
+        self._kill()
+
+    def _kill(self) -> None:
+        if self._process.poll() is None:
+            # Stopped first, so that a shell does not go on to its next command.
+            self._process.send_signal(signal.SIGSTOP)
+            kill_tree(self._process.pid)
+
+    def _pass_on(self, number: int) -> None:
+        """The first signal shows the ranks and reaches the command. The second kills it."""
+        if self._interrupted:
+            self._kill()
+            return
+        self._interrupted = True
+        self._report(failed=True)
+        if number != signal.SIGINT or not _in_the_foreground():
+            self._process.send_signal(number)
+
+    def _show(self, findings: Sequence[Finding]) -> None:
+        for finding in findings:
+            if finding not in self._shown:
+                self._shown.append(finding)
+                _say(str(finding) if finding.grade == "error" else f"{finding.grade.capitalize()}: {finding}")
+
+    def _report(self, *, failed: bool) -> None:
+        evidence = self._monitor.take_evidence(failed=failed)
+        self._evidence.append(evidence)
+        self._show(evidence.findings)
+        if failed or evidence.hung:
+            _say(diagnosis.where_ranks_were(evidence))
+
+    def _conclude(self, status: int) -> int:
+        total = Evidence(self._spec, self._shown)
+        reasons = [why for part in self._evidence for why in (part.unchecked, *part.unfollowed) if why]
+        if total.checking and not any(part.attached for part in self._evidence):
+            reasons.append(_NO_RANKS)
+        fails = self._hung or (total.strict and total.fatal)
+        if faults := [part.own_fault for part in self._evidence if part.own_fault]:
+            _say(f"{OWN_FAULT}:\n{faults[0]}")
+            reasons.append("everyrank itself failed")
+        if reasons:
+            total.unchecked = reasons[0]
+            note, forbidden = total.judge_unchecked()
+            _say(f"everyrank: {note}")
+            fails = fails or forbidden
+        # The command's own output may have buried the findings by now.
+        codes = ", ".join(dict.fromkeys(f"[{finding.code}]" for finding in self._shown))
+        if self._hung:
+            _say(f"everyrank: the ranks would have hung, so the command was stopped. See {codes} above.")
+        elif codes:
+            verdict = f" That fails under --check {self._spec.check}." if total.strict and total.fatal else ""
+            _say(f"everyrank: see {codes} above.{verdict}")
+        return 1 if self._hung or (fails and not status) else status
+
+
+def _in_the_foreground() -> bool:
+    """Whether a terminal's Ctrl-C has reached the command already."""
+    with suppress(OSError), open("/dev/tty") as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False
+
+
+def _say(text: str) -> None:
+    if text:
+        print(f"\n{text}", file=sys.stderr, flush=True)

@@ -1,0 +1,66 @@
+"""What we change in the report of any test that started ranks, marked or not."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import pytest
+
+from everyrank._core.model.variables import VIRTUAL_PROPERTY
+
+ADVICE = "everyrank-advice"
+_MOST_IN_FULL = 10
+
+
+def note_unchecked(item: pytest.Item, reason: str, report: pytest.TestReport | None = None) -> None:
+    _add_property(item, ("everyrank", f"checking is off: {reason}"), report)
+
+
+def note_advice(item: pytest.Item, finding: object, report: pytest.TestReport | None = None) -> None:
+    _add_property(item, (ADVICE, str(finding)), report)
+
+
+def note_virtual(item: pytest.Item, hardware: object) -> None:
+    """A test's own hardware takes the place of the run's."""
+    item.user_properties[:] = [entry for entry in item.user_properties if entry[0] != VIRTUAL_PROPERTY]
+    item.user_properties.append((VIRTUAL_PROPERTY, str(hardware)))
+
+
+def summarise_virtual(passed: Iterable[pytest.TestReport]) -> list[str]:
+    count = len(
+        {report.nodeid for report in passed for name, _ in report.user_properties if name == VIRTUAL_PROPERTY}
+    )
+    tests = "1 test" if count == 1 else f"{count} tests"
+    return [f"everyrank: {tests} passed with virtual GPUs, not with real ones."] if count else []
+
+
+def _add_property(item: pytest.Item, entry: tuple[str, str], report: pytest.TestReport | None) -> None:
+    """JUnit takes properties from the teardown's report. `report` is one that is made already."""
+    if entry not in item.user_properties:
+        item.user_properties.append(entry)
+        if report is not None:
+            report.user_properties.append(entry)
+
+
+def summarise_advice(reports: Iterable[object], terminalreporter: Any) -> None:
+    """From the reports' properties, which pytest-xdist passes on."""
+    tests: dict[str, dict[str, None]] = {}
+    for report in reports:
+        if isinstance(report, pytest.TestReport):
+            for name, text in report.user_properties:
+                if name == ADVICE:
+                    tests.setdefault(str(text), {})[report.nodeid] = None
+    if not tests:
+        return
+    terminalreporter.section("everyrank advice", yellow=True)
+    for at, (text, (first, *others)) in enumerate(tests.items()):
+        terminalreporter.write_line(first + (f" (and {len(others)} more)" if others else ""), bold=True)
+        terminalreporter.write_line(f"{text}\n" if at < _MOST_IN_FULL else text.partition("\n")[0])
+    terminalreporter.write_line("Advice fails a test only under --ranks-check all.")
+
+
+def fail_despite_xfail(report: Any) -> None:
+    """Call it in a wrapper outside pytest's own, which applies `xfail`."""
+    report.outcome = "failed"
+    vars(report).pop("wasxfail", None)

@@ -1,0 +1,1 @@
+"""Starts ranks, and supervises them to a verdict."""

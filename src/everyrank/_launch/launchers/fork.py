@@ -1,0 +1,108 @@
+"""Starts each rank as a copy of a fork server that has done the imports."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
+
+from everyrank._core.model.spec import WorldSpec, derive_seed
+from everyrank._core.model.virtual_hardware import VirtualHardware
+from everyrank._core.system.debug_log import log
+from everyrank._launch.launchers.forkserver.client import ForkServer, WarmUp
+from everyrank._launch.supervisor.rank_process import RankProcess, StartError
+from everyrank._rank.platform import virtual_gpus
+
+_MOST_SPARES = 8
+
+_Kind = tuple[str | None, VirtualHardware | None]
+"""What a fork cannot change: the hash seed, and the GPUs that modules saw as they were imported."""
+
+
+def hash_seed(spec: WorldSpec, rank: int) -> str | None:
+    """None where any seed will do, so long as all ranks share it."""
+    if spec.hash_seeds == 1:
+        return None
+    # By the count of set bits, so that every axis of a mesh mixes the seeds.
+    return str(derive_seed(spec.seed, "hash", rank.bit_count() % spec.hash_seeds))
+
+
+def shared_hash_seed(spec: WorldSpec) -> str:
+    given = os.environ.get("PYTHONHASHSEED", "")
+    return given if given.isdigit() else str(derive_seed(spec.seed, "hash", 0))
+
+
+class ForkLauncher:
+    """Keeps one server of each kind, and replaces one that has died."""
+
+    def __init__(self, warm_up: WarmUp, first: ForkServer | None = None) -> None:
+        self._warm_up = warm_up
+        self._servers: dict[_Kind, ForkServer] = {}
+        if first is not None:
+            self._servers[None, VirtualHardware.inherited(os.environ)] = first
+        self._spares: dict[ForkServer, deque[RankProcess]] = {}
+        self._lock = threading.RLock()
+
+    def with_first_server(self, server: ForkServer) -> ForkLauncher:
+        return ForkLauncher(self._warm_up, server)
+
+    def needs_only_first_server(self, spec: WorldSpec) -> bool:
+        return spec.hash_seeds == 1 and spec.virtual == VirtualHardware.inherited(os.environ)
+
+    def warm(self, spec: WorldSpec) -> list[ForkServer]:
+        """Each rank's server. Raises Unforkable if one of them turns out to be unsafe to fork."""
+        with self._lock:
+            kinds = [(hash_seed(spec, rank), spec.virtual) for rank in range(spec.size)]
+            for kind in set(kinds):
+                if kind in self._servers and not self._servers[kind].answers():
+                    log.debug("replacing fork server %d, which does not answer", self._servers[kind].pid)
+                    self._drop(kind)
+                if kind not in self._servers:
+                    environment = {**os.environ, "PYTHONHASHSEED": kind[0] or shared_hash_seed(spec)}
+                    environment.setdefault("OMP_NUM_THREADS", "1")
+                    environment |= virtual_gpus.environment(spec.virtual, environment)
+                    self._servers[kind] = ForkServer.fresh(self._warm_up, environment)
+            for kind in set(kinds):
+                self._servers[kind].wait_until_warm()
+            return [self._servers[kind] for kind in kinds]
+
+    def start(self, spec: WorldSpec, environments: Sequence[Mapping[str, str]]) -> list[RankProcess]:
+        with self._lock:
+            try:
+                return self._take(self.warm(spec))
+            except (StartError, EOFError):
+                log.debug("replacing the fork servers, since one of them or a spare rank has just died")
+                self.close()
+                return self._take(self.warm(spec))
+
+    def _take(self, servers: list[ForkServer]) -> list[RankProcess]:
+        processes: list[RankProcess] = []
+        try:
+            for server in servers:
+                spares = self._spares.setdefault(server, deque())
+                processes.append(spares.popleft() if spares else server.start())
+            for process in processes:
+                process.started()
+                if not process.waiting():
+                    raise StartError("a rank died before it had a job")
+            # The next job's ranks are forked while this one runs.
+            for server, count in Counter(servers).items():
+                spares = self._spares[server]
+                spares.extend(server.start() for _ in range(min(count, _MOST_SPARES) - len(spares)))
+        except BaseException:
+            for process in processes:
+                process.close()
+            raise
+        return processes
+
+    def _drop(self, kind: _Kind) -> None:
+        server = self._servers.pop(kind)
+        for spare in self._spares.pop(server, ()):
+            spare.close()
+        server.close()
+
+    def close(self) -> None:
+        with self._lock:
+            for kind in list(self._servers):
+                self._drop(kind)

@@ -1,0 +1,130 @@
+"""Feeds the ranks' calls to the checker, and adds what that lacks: a clock, and the ranks' stacks."""
+
+from __future__ import annotations
+
+import linecache
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+from everyrank._core.model.spec import WorldSpec
+from everyrank._core.system import stacks
+from everyrank._launch.supervisor.policy import Evidence
+from everyrank._rules.advice.rules import advise
+from everyrank._rules.checker import idle_threads, wording
+from everyrank._rules.checker.checker import Checker
+from everyrank._rules.checker.event_stream import EventDecoder
+from everyrank._rules.checker.stalls import Doubt
+
+_QUIET = 0.25
+"""Seconds without a call before a rank is suspected, and that a mismatched call's late members get."""
+_LONG_QUIET = 3.0
+"""The same where the backend's algorithm decides whether a wait can end."""
+_SECOND_LOOK = 0.1
+_TRACED_CALLS = 50_000
+"""A trace holds each rank's latest so many."""
+
+
+def source_of(file: str) -> str:
+    return "".join(linecache.getlines(file))
+
+
+class LiveChecker:
+    """Checks one job."""
+
+    def __init__(self, spec: WorldSpec, *, trace: bool, stacks: Callable[[list[int]], dict[int, str]]):
+        self.evidence = Evidence(spec)
+        self._stacks = stacks
+        self._checker = Checker(
+            spec.size, ignore=spec.ignore, history=_TRACED_CALLS if trace else 3, source_of=source_of
+        )
+        self._matcher = self._checker.matcher
+        self._decoder = EventDecoder(self._matcher)
+        self._heard: set[int] = set()
+        self._heard_at: dict[int, float] = {}
+        self._undecided_at = math.inf
+        self._next_look = -math.inf
+        self._pause = _QUIET
+        self._sighted: set[int] = set()
+        """Ranks that had only waiting threads at the last look, and have been silent since."""
+
+    @property
+    def stuck(self) -> bool:
+        return self._checker.stuck
+
+    def feed(self, rank: int, data: bytes) -> None:
+        if data:
+            self._decoder.feed(rank, data)
+            self._heard.add(rank)
+
+    def interrupted(self, rank: int) -> None:
+        self._matcher.ranks[rank].interrupted = True
+
+    def ended(self, rank: int, *, cleanly: bool) -> None:
+        self._heard.add(rank)
+        if cleanly:
+            self._matcher.finished(rank)
+        else:
+            self._matcher.failed(rank)
+            self._matcher.silence()
+
+    def poll(self, now: float) -> None:
+        if not self.evidence.checking:
+            return
+        checker = self._checker
+        overdue = now - self._undecided_at >= _QUIET
+        if self._heard or overdue:
+            checker.review(patient=not overdue)
+            self._undecided_at = min(now, self._undecided_at) if checker.undecided else math.inf
+        if self._heard:
+            self._heard_at.update(dict.fromkeys(self._heard, now))
+            self._sighted -= self._heard
+            self._heard.clear()
+            self._pause = _QUIET
+            self._next_look = min(self._next_look, now + _QUIET)
+        if now >= self._next_look and not self.stuck:
+            self._look(now)
+        self.evidence.add_from(checker)
+
+    def close(self) -> None:
+        self._checker.close()
+        self.evidence.add_from(self._checker)
+        matcher, spec = self._matcher, self.evidence.spec
+        if spec.advises and not matcher.blind:
+            failed = [rank for rank, state in enumerate(matcher.ranks) if not state.finished]
+            for finding in advise(matcher.observations, spec.ignore, failed=failed):
+                self.evidence.add(finding)
+
+    def last_calls(self) -> list[str]:
+        return wording.last_calls(self._matcher)
+
+    def write_trace(self, folder: Path, name: str, *, failed: bool) -> list[Path]:
+        from everyrank._rules.report.trace import write_trace
+
+        return write_trace(folder, name, self._checker, failed=failed)
+
+    def _look(self, now: float) -> None:
+        """Report ranks that cannot go on, once two stack dumps in a row agree."""
+        checker = self._checker
+        self._next_look = now + _SECOND_LOOK
+        quiet = [rank for rank, time in self._heard_at.items() if now - time >= _QUIET]
+        suspects = checker.stall(quiet, Doubt.TIMEOUT)
+        if not suspects:
+            self._sighted.clear()
+            return
+        dumps = self._stacks(list(suspects))
+        waiting = {
+            rank
+            for rank in suspects
+            if idle_threads.all_waiting(stacks.parse(dumps.get(rank, "")), self._matcher.ranks[rank])
+        }
+        twice, self._sighted = waiting & self._sighted, waiting
+        long_quiet = [rank for rank in twice if now - self._heard_at[rank] >= _LONG_QUIET]
+        if stall := checker.stall(twice) or checker.stall(long_quiet, Doubt.ALGORITHM):
+            checker.convict(stall)
+        elif stall := checker.stall(twice, Doubt.TIMEOUT):
+            checker.foresee(stall)
+        if twice == waiting:
+            # Nothing is new, and each look interrupts the ranks.
+            self._next_look = now + self._pause
+            self._pause = min(2 * self._pause, 2.0)

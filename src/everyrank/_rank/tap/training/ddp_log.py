@@ -1,0 +1,85 @@
+"""Follows each DistributedDataParallel: whose parameters it has, and how forwards went through it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.weak import WeakIdKeyDictionary
+
+from everyrank._core.compat import torch_training
+from everyrank._rank.tap.recorder import Recorder
+from everyrank._rank.tap.training import user_lines
+from everyrank._rules.advice.observations import Place, UnusedParameters
+from everyrank._rules.checker.calls import UNCHECKED
+
+_alive: Any = WeakIdKeyDictionary()
+"""A pooled rank may have made one in an earlier test."""
+
+
+def made(ddp: DistributedDataParallel) -> None:
+    _alive[ddp] = None
+    user_lines.note(ddp, "made")
+
+
+class _Forward(NamedTuple):
+    serial: int
+    reduced: bool
+    place: Place
+
+
+class DdpLog:
+    def __init__(self, recorder: Recorder, emit: Callable[[object], None]) -> None:
+        self._recorder = recorder
+        self._emit = emit
+        self._serials = itertools.count(1)
+        self._last: dict[int, _Forward] = {}
+        self._told: set[UnusedParameters] = set()
+
+    def forward(self, ddp: DistributedDataParallel) -> None:
+        if torch.is_grad_enabled():
+            reduced = ddp.require_backward_grad_sync
+            self._last[id(ddp)] = _Forward(
+                next(self._serials), reduced, None if reduced else user_lines.here()
+            )
+
+    def refused(self, ddp: DistributedDataParallel, error: RuntimeError) -> None:
+        self._tell_unused(ddp, torch_training.unused_in(ddp, error), raised=True)
+
+    def counts(self) -> dict[int, int]:
+        return {key: forward.serial for key, forward in self._last.items()}
+
+    def owners(self) -> Iterator[tuple[DistributedDataParallel, tuple[int, ...]]]:
+        """Each live one, with the ranks over which it reduces."""
+        for ddp in list(_alive):
+            group, _ = self._recorder.defaults.identify(ddp.process_group, ddp.device)
+            yield ddp, (self._recorder.rank,) if group.epoch == UNCHECKED else group.members
+
+    def routes(
+        self, before: Mapping[int, int], tensors: Sequence[torch.Tensor]
+    ) -> dict[int, tuple[Any, Place]]:
+        """For the parameters that DDP has: how the last forward went, if there was one since `before`."""
+        routes: dict[int, tuple[Any, Place]] = {}
+        wanted = set(map(id, tensors))
+        for ddp in list(_alive):
+            own = [tensor for tensor in ddp.module.parameters() if id(tensor) in wanted]
+            last = self._last.get(id(ddp))
+            route: tuple[str, Place] = "reduced", None
+            if last is None or last.serial == before.get(id(ddp)):
+                route = "bypassed", None
+            elif not last.reduced:
+                route = "no_sync", user_lines.of(ddp).get("no_sync", last.place)
+            elif len({tensor.grad is None for tensor in own if tensor.requires_grad}) > 1:
+                # torch would say so only at the next forward, which a short test never makes.
+                self._tell_unused(ddp, torch_training.unused_now(ddp), raised=False)
+            routes.update(dict.fromkeys(map(id, own), route))
+        return routes
+
+    def _tell_unused(self, ddp: DistributedDataParallel, names: Sequence[str], *, raised: bool) -> None:
+        unused = UnusedParameters(tuple(names), user_lines.of(ddp).get("made"), raised)
+        if names and unused not in self._told:
+            self._told.add(unused)
+            self._emit(unused)

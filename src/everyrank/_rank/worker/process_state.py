@@ -1,0 +1,72 @@
+"""Gives a rank the process-wide state that one started by torchrun would have."""
+
+from __future__ import annotations
+
+import os
+import random
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+# Modules that read the rank as they are imported: the variable that each keeps on `rank_zero_only`.
+KEEPS_RANK = {
+    "lightning_utilities.core.rank_zero": "RANK",
+    "torchmetrics.utilities.prints": "LOCAL_RANK",
+}
+REPAIRED_READERS = (
+    "lightning.fabric.utilities.rank_zero",
+    "lightning_fabric.utilities.rank_zero",
+    "torchmetrics.utilities.prints",
+)
+
+
+@dataclass
+class ImportEffects:
+    """What a fork server's imports did that a rank would have seen, had it made them itself."""
+
+    variables: dict[str, str] = field(default_factory=dict)
+    folders: list[str] = field(default_factory=list)
+    """Added to sys.path."""
+    seeded_torch: bool = False
+
+
+preloaded = ImportEffects()
+"""Of the libraries that this rank's fork server preloaded for the tests."""
+
+
+def change_environment(old: Mapping[str, str], new: Mapping[str, str]) -> None:
+    for name in old.keys() - new.keys():
+        os.environ.pop(name, None)
+    for name, value in new.items():
+        if old.get(name) != value:
+            os.environ[name] = value
+
+
+def repair_frameworks() -> None:
+    for name, variable in KEEPS_RANK.items():
+        if name in sys.modules:
+            sys.modules[name].rank_zero_only.rank = int(os.environ[variable])
+
+
+def set_threads() -> None:
+    """OpenMP read its variable when the fork server imported torch."""
+    import torch
+
+    wanted = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
+    if wanted.isdigit() and 0 < int(wanted) != torch.get_num_threads():
+        torch.set_num_threads(int(wanted))
+
+
+def seed_generators(seed: int) -> None:
+    import torch
+
+    from everyrank._core.compat import torch_tensors
+
+    random.seed(seed)
+    if not torch_tensors.built_for_an_accelerator():
+        # torch.manual_seed formats a stack trace for each absent accelerator, which takes milliseconds.
+        torch.default_generator.manual_seed(seed)
+    else:
+        torch.manual_seed(seed)
+    if "numpy" in sys.modules:
+        sys.modules["numpy"].random.seed(seed)

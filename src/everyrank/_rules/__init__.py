@@ -1,0 +1,1 @@
+"""Events go in and findings come out, with no torch."""

@@ -1,0 +1,5 @@
+"""Calls in, findings out: no torch, no I/O and no clock."""
+
+from everyrank._rules.checker.codes import CODES
+
+__all__ = ["CODES"]

@@ -1,0 +1,115 @@
+"""What a rank captured: its part of each tensor, with the values in files."""
+
+from __future__ import annotations
+
+import ctypes
+import enum
+import hashlib
+import io
+import math
+import os
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import torch
+
+from everyrank._core.compat.torch_modules import ShardPlacement
+from everyrank._core.model.errors import UsageError
+
+
+class Phase(enum.Enum):
+    START = "starting weights"
+    FORWARD = "forward"
+    RECORD = "record"
+    GRADIENT = "gradient"
+    UPDATE = "update"
+
+
+LOOSE = "optimizer"
+"""Stands for the module of a parameter that no module has."""
+Key = tuple[int, Phase, str]
+"""A step, a phase and a tensor's name."""
+
+
+@dataclass(frozen=True)
+class Values:
+    """A tensor on disk. Equal tensors share a file, so replicas take no room and are compared once."""
+
+    path: str
+    """Empty for a gradient that is None, which counts as zeros."""
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @classmethod
+    def save(cls, tensor: torch.Tensor, folder: str) -> Values:
+        data = tensor.cpu().contiguous()
+        content = (ctypes.c_char * data.nbytes).from_address(data.data_ptr())
+        path = os.path.join(folder, hashlib.sha1(content, usedforsecurity=False).hexdigest())
+        try:
+            # Not `open`, whose calls the advice on files takes for the program's.
+            with suppress(FileExistsError), io.BufferedWriter(io.FileIO(path, "x")) as file:
+                file.write(content)
+        except OSError as error:
+            raise UsageError(
+                f"The captured tensors cannot be written to {folder}: {error.strerror}. "
+                "Train for fewer steps, or point TMPDIR to a disk with room."
+            ) from None
+        return cls(path, data.dtype, tuple(data.shape))
+
+    def load(self) -> torch.Tensor:
+        """In a dtype that holds the difference of two such values."""
+        single = self.dtype in (torch.float32, torch.float16, torch.bfloat16)
+        dtype = torch.float32 if single else torch.float64
+        if not self.path:
+            return torch.zeros(self.shape, dtype=dtype, device="cpu")
+        stored = torch.from_file(self.path, False, math.prod(self.shape), dtype=self.dtype, device="cpu")
+        return stored.view(self.shape).to(dtype)
+
+
+@dataclass(frozen=True)
+class Piece:
+    step: int
+    phase: Phase
+    module: str
+    part: str
+    """Such as ``weight``, ``input``, ``input2`` or ``output``."""
+    values: Values
+    placement: ShardPlacement | None = None
+    line: str = ""
+    """Where the module was called, or the value recorded."""
+    is_data: bool = False
+    """An input that no module has computed."""
+    is_buffer: bool = False
+    after_draw: bool = False
+    """Random numbers were drawn since the piece before."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.module}.{self.part}" if self.module else self.part
+
+    @property
+    def label(self) -> str:
+        """The name, by which a gradient is told from its parameter."""
+        return f"{self.name}.grad" if self.phase is Phase.GRADIENT else self.name
+
+
+@dataclass
+class Capture:
+    """One rank's run."""
+
+    pieces: list[Piece] = field(default_factory=list)
+    """In the order of execution."""
+    classes: dict[str, str] = field(default_factory=dict)
+    """By the module's name."""
+    steps: int = 0
+    """How many times the optimizers stepped."""
+    skipped: list[int] = field(default_factory=list)
+    """The step's number, each time that a GradScaler skipped it."""
+
+    def by_tensor(self) -> dict[Key, list[Piece]]:
+        """A module that is called several times in a step has a piece for each call."""
+        found = defaultdict(list)
+        for piece in self.pieces:
+            found[piece.step, piece.phase, piece.name].append(piece)
+        return dict(found)

@@ -1,0 +1,141 @@
+"""Libraries that tests import in their bodies come from the fork server, unless that would change a test."""
+
+import mmap
+import os
+import sys
+
+import psutil
+import pytest
+from support.project import Project
+
+from everyrank._core.system import import_log, oscalls
+
+SLOW = """
+import os, time
+IMPORTED_BY = os.getpid()
+began = time.thread_time()
+while time.thread_time() - began < 0.25:
+    pass
+"""
+LIBRARIES = {
+    "plain": """FLAVOUR = os.environ.get('FLAVOUR')
+os.environ['SET_ON_IMPORT'] = 'yes'
+os.getenv('SET_ON_IMPORT')
+import copier""",
+    "reads_rank": "RANK = os.environ.get('RANK')",
+    "draws": "import random\nrandom.random()",
+    "threaded": "import threading\nthreading.Thread(target=time.sleep, args=[600], daemon=True).start()",
+}
+HEAD = "import os, pytest\npytestmark = pytest.mark.ranks(1)\n"
+
+
+def imports(module, preloaded, *, name="it", more="pass"):
+    """A test for each item of `preloaded`, which says whether that test finds the module imported."""
+    return f"""
+@pytest.mark.parametrize("preloaded", {preloaded})
+def test_{name}(preloaded, monkeypatch):
+    {more}
+    import {module} as module
+    assert (module.IMPORTED_BY != os.getpid()) is preloaded
+"""
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("preloading")
+    (folder / "site-packages").mkdir()
+    for name, text in LIBRARIES.items():
+        (folder / "site-packages" / f"{name}.py").write_text(SLOW + text)
+    (folder / "site-packages" / "copier.py").write_text("import os\nCOPY = dict(os.environ)")
+    checks = (
+        "    assert os.environ['SET_ON_IMPORT'] == 'yes' and module.FLAVOUR == os.environ.get('FLAVOUR')\n"
+    )
+    project = Project(
+        folder,
+        own=SLOW,
+        helper="import os\ndef sweeten(): os.environ['FLAVOUR'] = 'sweet'",
+        test_a=HEAD + imports("plain", [False, True]) + checks.replace("'FLAVOUR'", "'FLA' + 'VOUR'"),
+        test_b_another_file=HEAD + imports("plain", [True], name="other"),
+        test_c_sets=HEAD
+        + imports("plain", [False, False], name="sets", more="monkeypatch.setenv('FLAVOUR', 'sour')")
+        + checks,
+        test_d_marker=HEAD
+        + "pytestmark = pytest.mark.ranks(1, env={'FLA' + 'VOUR': 'sour'})"
+        + imports("plain", [False], name="marker"),
+        test_d_prefix=HEAD
+        + imports("plain", [False], name="prefix", more="monkeypatch.setenv('COPIER_X', '1')"),
+        test_e_looks=HEAD + "import sys\ndef test_looks(): assert 'plain' not in sys.modules",
+        test_f_helper=HEAD + "import helper\ndef test_helper(): helper.sweeten()",
+        test_g_own=HEAD + imports("own", [False, False], name="own"),
+        **{
+            f"test_h_{name}": HEAD + imports(name, [False, False], name=name)
+            for name in LIBRARIES.keys() - {"plain"}
+        },
+    )
+    project.configure("pythonpath = site-packages")
+    run = project.pytest()
+    assert not project.survivors()
+    return run
+
+
+def test_each_test_gets_what_it_would_have_imported_itself(run):
+    run.expect_all_passed(17)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "preloaded plain, which had taken a test 0.",
+        "ranks import reads_rank themselves, because reads_rank reads RANK as it is imported.",
+        "ranks import draws themselves, because draws uses a random generator",
+        "ranks import threaded themselves, because an import started the thread",
+        "`ranks_preload = own` would save about 0.",
+        "FLAVOUR was set too late for plain",
+    ],
+)
+def test_the_user_is_told(run, line):
+    assert line in run.output, run.output
+
+
+def test_a_late_part_of_a_library_is_not_called_the_library(tmp_path):
+    package = tmp_path / "site-packages" / "parted"
+    package.mkdir(parents=True)
+    (package / "__init__.py").touch()
+    (package / "late.py").write_text(SLOW)
+    project = Project(tmp_path, test_it="import parted\n" + HEAD + imports("parted.late", [False, True]))
+    project.configure("pythonpath = site-packages")
+    run = project.pytest()
+    run.expect_all_passed(2)
+    assert "preloaded more of parted, which" in run.output, run.output
+
+
+def test_the_log_tells_libraries_from_the_users_modules(tmp_path, monkeypatch):
+    (tmp_path / "site-packages" / "logged_library").mkdir(parents=True)
+    (tmp_path / "site-packages" / "logged_library" / "__init__.py").touch()
+    (tmp_path / "site-packages" / "logged_library" / "part.py").write_text("import os; os.getenv('LOGGED')")
+    (tmp_path / "logged_outer.py").write_text("import logged_inner")
+    (tmp_path / "logged_inner.py").write_text(SLOW + "import logged_library.part")
+    for folder in (tmp_path, tmp_path / "site-packages"):
+        monkeypatch.syspath_prepend(folder)
+    logs = []
+    with import_log.recording(logs.append):
+        os.getenv("OUTSIDE_AN_IMPORT")
+        import logged_outer  # noqa: F401
+    for name in [name for name in sys.modules if name.startswith("logged_")]:
+        del sys.modules[name]
+    [log] = logs
+    assert log.begun == ("logged_library", "logged_library.part")
+    assert [(read.module, read.name) for read in log.reads] == [("logged_library.part", "LOGGED")]
+    assert list(log.own_seconds) == ["logged_outer"] and log.own_seconds["logged_outer"] >= 0.25
+    assert import_log.preload_hint([log.own_seconds]) == ""
+    assert "ranks_preload = logged_outer" in import_log.preload_hint([log.own_seconds] * 2)
+
+
+@pytest.mark.skipif(not oscalls.LINUX, reason="only Linux forks")
+def test_huge_pages_keep_the_data_and_do_not_fill_sparse_regions():
+    with mmap.mmap(-1, 1 << 29, flags=mmap.MAP_PRIVATE) as sparse:
+        sparse[:: 1 << 21] = b"x" * 256
+        before = psutil.Process().memory_info().rss
+        oscalls.use_huge_pages()
+        grown = psutil.Process().memory_info().rss - before
+        assert sparse[:: 1 << 21] == b"x" * 256 and grown < 1 << 28
