@@ -159,6 +159,18 @@ def test_shapes_on_fake_and_meta_tensors(world):
             assert_compiles(gathering(name, fake), x, backend="eager")
 
 
+@pytest.mark.ranks(1)
+def test_a_fake_kernel_that_raises_fails_though_the_compiler_never_calls_it():
+    @torch.library.custom_op("shapes::broken", mutates_args=())
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    double.register_fake(lambda x: x.new_empty(x.shape[5]))
+    hidden = torch.compiler.disable(lambda x: double(x))
+    with pytest.raises(AssertionError, match=r"shapes::broken raises IndexError.* on fake tensors"):
+        assert_compiles(lambda x: hidden(x + 1) + 1, torch.ones(3), backend="eager", graph_breaks=None)
+
+
 @pooled
 def test_misuse():
     x, layer = torch.ones(1), nn.Linear(1, 1).requires_grad_(False)

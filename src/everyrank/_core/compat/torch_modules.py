@@ -11,19 +11,15 @@ import torch
 from torch import nn
 
 from everyrank._core.compat.declarations import uses
-from everyrank._core.compat.torch_modes import MODULE_WRAPPERS
 from everyrank._core.system import patching
 
 _FLAT = "torch.distributed.fsdp._flat_param.FlatParameter"
 
 Index = range | tuple[int, ...]
 """Positions along one dimension."""
-WRAPPED = (*MODULE_WRAPPERS.values(), "_fsdp_wrapped_module")
-"""What wrappers call the one module that they hold."""
 DRY_RUNS = ("_shape_inference", "_forward_metadata_inference")
 """Functions in which a pipeline stage runs on made-up inputs, to learn its shapes."""
 
-uses("torch.distributed.fsdp.FullyShardedDataParallel._fsdp_wrapped_module")
 uses("torch.distributed.pipelining.PipelineStage._shape_inference", until=(2, 6))
 uses("torch.distributed.pipelining.PipelineStage._forward_metadata_inference", since=(2, 13))
 
@@ -84,13 +80,42 @@ def around_calls(
 
 
 def is_built(module: nn.Module) -> bool:
-    return "_modules" in vars(module)
+    return "_modules" in object.__getattribute__(module, "__dict__")
 
 
 @uses("torch.nn.Module._modules")
 def children(module: nn.Module) -> dict[str, nn.Module]:
     """`named_children()` leaves out a second name for the same module."""
     return {name: child for name, child in module._modules.items() if child is not None}
+
+
+@uses("torch.nn.Module._parameters")
+def parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    """Its own, without a call of `named_parameters()`, which a subclass may override."""
+    return {name: tensor for name, tensor in module._parameters.items() if tensor is not None}
+
+
+@uses("torch.nn.Module._buffers")
+def buffers(module: nn.Module) -> dict[str, torch.Tensor]:
+    return {name: tensor for name, tensor in module._buffers.items() if tensor is not None}
+
+
+@uses(
+    "torch._dynamo.eval_frame.OptimizedModule._orig_mod",
+    "torch.distributed.algorithms._checkpoint.checkpoint_wrapper.CheckpointWrapper._checkpoint_wrapped_module",
+    "torch.distributed.fsdp.FullyShardedDataParallel._fsdp_wrapped_module",
+)
+def wrapped_child(module: nn.Module) -> str | None:
+    """What a wrapper calls the module that it wraps. Other libraries' wrappers copy DDP's word."""
+    held = children(module)
+    if "module" in held and (len(held) == 1 or isinstance(module, nn.parallel.DistributedDataParallel)):
+        return "module"
+    names = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+    return next((name for name in names if name in held), None)
+
+
+def is_first_fsdp(module: nn.Module) -> bool:
+    return wrapped_child(module) == "_fsdp_wrapped_module"
 
 
 def is_flat(parameter: object) -> bool:

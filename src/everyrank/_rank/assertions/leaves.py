@@ -15,8 +15,10 @@ from typing import Any
 
 import torch
 
-from everyrank._core.compat.torch_modes import MODULE_WRAPPERS
+from everyrank._core.compat import torch_modules
 from everyrank._core.model.errors import UsageError
+from everyrank._rank.inspection.modules import named_modules, named_tensors
+from everyrank._rank.inspection.tensors import awaited, is_dtensor
 
 NUMBER = "number"
 _ATOMS = (str, bytes, type(None), torch.dtype, torch.device, torch.layout, range)
@@ -89,39 +91,12 @@ def flatten(value: object, path: str, *, whole: bool) -> list[Leaf]:
         return list(_Walk(whole).visit(value, path))
 
 
-def is_dtensor(value: object) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(value, module.DTensor)
-
-
-def awaited(value: Any) -> Any:
-    """A functional collective's result waits when it is first used. This uses it."""
-    return value.wait() if hasattr(type(value), "trigger_wait") else value
-
-
-def module_tensors(module: torch.nn.Module, path: str) -> Iterator[tuple[str, torch.Tensor]]:
-    """Every parameter and buffer. `state_dict()` leaves some out, and its hooks may communicate."""
-    for inner_path, inner in _modules(module, path):
-        for name, tensor in (*inner.named_parameters(recurse=False), *inner.named_buffers(recurse=False)):
-            yield f"{inner_path}.{name}", tensor
-
-
-def _modules(module: torch.nn.Module, path: str) -> Iterator[tuple[str, torch.nn.Module]]:
-    classes = [kind.__name__ for kind in type(module).__mro__]
-    children = dict(module.named_children())
-    # A model may be wrapped at one world size and bare at another.
-    inside = next((MODULE_WRAPPERS[name] for name in classes if MODULE_WRAPPERS.get(name) in children), None)
-    if inside is not None:
-        yield from _modules(children.pop(inside), path)
-        # A subclass, or another class of that name, may hold tensors of its own.
-        path += ".<wrapper>"
-    if "FullyShardedDataParallel" in classes:
+def module_tensors(module: torch.nn.Module, path: str) -> list[tuple[str, torch.Tensor]]:
+    if any(torch_modules.is_first_fsdp(inner) for _, inner in named_modules(module)):
         raise UsageError(
             f"{path} holds flat shards that cannot be told apart. Pass its state_dict() instead."
         )
-    yield path, module
-    for name, child in children.items():
-        yield from _modules(child, f"{path}.{name}")
+    return list(named_tensors(module, path))
 
 
 def _type_name(value: object) -> str:
@@ -236,7 +211,7 @@ class _Walk:
         yield Leaf(path, "module")
         for name, tensor in module_tensors(module, path):
             yield from self.visit(tensor, name)
-        for name, inner in _modules(module, path):
+        for name, inner in named_modules(module, path):
             if type(inner).get_extra_state is not torch.nn.Module.get_extra_state:
                 yield from self.visit(inner.get_extra_state(), f"{name}.get_extra_state()")
 

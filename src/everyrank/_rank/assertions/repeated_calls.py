@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,7 +14,8 @@ from everyrank._core.compat import torch_compiler, torch_tensors
 from everyrank._core.compat.torch_modes import tree_leaves, tree_map_only
 from everyrank._core.model.errors import UsageError
 from everyrank._rank.assertions.in_rank import own_calls
-from everyrank._rank.assertions.leaves import Leaf, awaited, flatten, is_dtensor, module_tensors
+from everyrank._rank.assertions.leaves import Leaf, flatten, module_tensors
+from everyrank._rank.inspection.tensors import awaited, is_dtensor, tensors_in
 from everyrank._rank.worker.world import World
 
 
@@ -92,7 +92,7 @@ class RepeatedCall:
             with self._same_random_numbers():
                 before = torch_compiler.unawaited()
                 output = fn(*args, **kwargs)
-                outputs = [awaited(tensor) for tensor in _tensors(output)]
+                outputs = [awaited(tensor) for item in tree_leaves(output) for _, tensor in tensors_in(item)]
                 if self._gradients:
                     self._backward(outputs, [root for root, _ in copies.values()], again)
                 roots = tree_map_only(torch.Tensor, lambda tensor: copies[id(tensor)][0], self._given)
@@ -183,14 +183,6 @@ def _named(given: Any) -> Iterator[tuple[str, torch.Tensor]]:
             tensors = [item for item in tree_leaves(value) if isinstance(item, torch.Tensor)]
             for at, tensor in enumerate(tensors):
                 yield f"{kind}[{key!r}]" + f"<tensor {at}>" * (tensor is not value), tensor
-
-
-def _tensors(value: object) -> Iterator[torch.Tensor]:
-    for item in tree_leaves(value):
-        if isinstance(item, torch.Tensor):
-            yield item
-        elif is_dataclass(item) and not inspect.isclass(item):
-            yield from _tensors([getattr(item, field.name) for field in fields(item)])
 
 
 def _graph_leaves(outputs: list[torch.Tensor]) -> Iterator[torch.Tensor]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from everyrank._core.compat.torch_modes import (
     FakeTensorMode,
     OpOverload,
     TorchDispatchMode,
+    has_no_fake_result,
     tree_leaves,
     tree_map_only,
 )
@@ -29,12 +31,20 @@ class _Form:
     """None where the size depends on the data."""
     dtype: torch.dtype
     device: torch.device
+    strides: tuple[int, ...] | None
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> _Form:
-        return cls(
-            tuple(n if isinstance(n, int) else None for n in tensor.shape), tensor.dtype, tensor.device
-        )
+        shape = tuple(n if isinstance(n, int) else None for n in tensor.shape)
+        is_strided = tensor.layout is torch.strided and None not in shape
+        return cls(shape, tensor.dtype, tensor.device, tensor.stride() if is_strided else None)
+
+    def empty(self, device: str | None) -> torch.Tensor:
+        """A kernel may check its inputs' strides."""
+        shape: Any = self.shape
+        if self.strides is None:
+            return torch.empty(shape, dtype=self.dtype, device=device or self.device)
+        return torch.empty_strided(shape, self.strides, dtype=self.dtype, device=device or self.device)
 
     def fits(self, real: _Form) -> bool:
         return (self.dtype, len(self.shape)) == (real.dtype, len(real.shape)) and all(
@@ -80,29 +90,24 @@ class OperatorLog(TorchDispatchMode):
 
     def mismatches(self) -> Iterator[str]:
         for op, given, real in self._seen.values():
-            for name, mode, device in _abstractions():
+            inputs = _listed([item for item in tree_leaves(given) if isinstance(item, _Form)])
+            fake = FakeTensorMode(shape_env=ShapeEnv(), allow_fallback_kernels=False)
+            for name, mode, device in (("fake", fake, None), ("meta", nullcontext(), "meta")):
                 try:
                     with mode:
-                        args, kwargs = tree_map_only(_Form, device, given)
+                        args, kwargs = tree_map_only(_Form, partial(_Form.empty, device=device), given)
                         promised = _forms(op(*args, **kwargs))
-                except Exception:
-                    # No kernel, or a shape that depends on the data. The compiler says if it needs one.
-                    continue
-                if len(promised) != len(real) or not all(map(_Form.fits, promised, real)):
-                    inputs = [item for item in tree_leaves(given) if isinstance(item, _Form)]
-                    yield (
-                        f"{op.name()} gives {_listed(promised)} on {name} tensors "
-                        f"and {_listed(real)} on real ones.\n"
-                        f"Its inputs were {_listed(inputs)}. Correct the {name} kernel: compilers trust it."
-                    )
-
-
-def _abstractions() -> list[tuple[str, AbstractContextManager[Any], Callable[[Any], torch.Tensor]]]:
-    return [
-        (
-            "fake",
-            FakeTensorMode(shape_env=ShapeEnv(), allow_fallback_kernels=False),
-            lambda form: torch.empty(form.shape, dtype=form.dtype, device=form.device),
-        ),
-        ("meta", nullcontext(), lambda form: torch.empty(form.shape, dtype=form.dtype, device="meta")),
-    ]
+                except Exception as error:
+                    # The compiler says if it needs a kernel. One that has just run on fake tensors may
+                    # refuse meta ones, which are on another device and cannot have a size that is unknown.
+                    if name == "meta" or has_no_fake_result(error):
+                        continue
+                    effect = f"raises {error!r} on fake tensors and gives"
+                else:
+                    if len(promised) == len(real) and all(map(_Form.fits, promised, real)):
+                        continue
+                    effect = f"gives {_listed(promised)} on {name} tensors and"
+                yield (
+                    f"{op.name()} {effect} {_listed(real)} on real ones.\n"
+                    f"Its inputs were {inputs}. Correct the {name} kernel: compilers trust it."
+                )

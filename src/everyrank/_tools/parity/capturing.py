@@ -9,7 +9,7 @@ import sys
 import threading
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +21,8 @@ from everyrank._core.compat import torch_modules, torch_tensors, torch_training
 from everyrank._core.compat.torch_modules import ShardPlacement
 from everyrank._core.system import frames, patching
 from everyrank._rank.assertions.in_rank import own_calls
-from everyrank._rank.assertions.leaves import NUMBER, awaited, flatten, is_dtensor
+from everyrank._rank.assertions.leaves import NUMBER, flatten
+from everyrank._rank.inspection.tensors import awaited, is_dtensor, tensors_in
 from everyrank._rank.tap.wrappers import hide_from_compiler
 from everyrank._tools.parity.master_copies import pair_masters
 from everyrank._tools.parity.module_names import ModuleNames, Weight
@@ -125,7 +126,7 @@ class Capturer:
         self._capture.classes[name] = type(inner).__name__
         places = _argument_places(type(inner).forward)
         for place, value in (*enumerate(args), *((places.get(key, key), v) for key, v in kwargs.items())):
-            for part, tensor in _tensors(value, _numbered("input", place)):
+            for part, tensor in tensors_in(value, _numbered("input", place)):
                 computed = tensor.is_floating_point() and (
                     tensor.requires_grad or not torch.is_grad_enabled()
                 )
@@ -139,7 +140,7 @@ class Capturer:
         _, name, line = self._thread.calls.pop()
         # A parallel layer often returns a tuple where the plain one returns the first item alone.
         for place, value in enumerate(output if isinstance(output, tuple | list) else [output]):
-            for part, tensor in _tensors(value, _numbered("output", place)):
+            for part, tensor in tensors_in(value, _numbered("output", place)):
                 self._save(Phase.FORWARD, name, part, tensor, line=line)
 
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
@@ -320,18 +321,6 @@ def _local(tensor: torch.Tensor | None) -> tuple[torch.Tensor, ShardPlacement | 
 
 def _numbered(word: str, place: int | str) -> str:
     return f"{word}.{place}" if isinstance(place, str) else f"{word}{place + 1}" if place else word
-
-
-def _tensors(value: object, path: str) -> Iterator[tuple[str, torch.Tensor]]:
-    if isinstance(value, torch.Tensor):
-        yield path, value
-    elif isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _tensors(item, f"{path}.{key}")
-    elif dataclasses.is_dataclass(value):
-        for field in dataclasses.fields(value):
-            if isinstance(item := getattr(value, field.name, None), torch.Tensor):
-                yield f"{path}.{field.name}", item
 
 
 @functools.cache

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import gc
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +11,7 @@ from torch import nn
 
 from everyrank._core.compat import torch_modules
 from everyrank._core.compat.torch_modules import ShardPlacement
+from everyrank._rank.inspection.modules import LiveModules, named_modules, unwrapped
 from everyrank._tools.parity.pieces import LOOSE
 
 
@@ -51,15 +50,13 @@ class ModuleNames:
     def discover(self, module: nn.Module) -> None:
         """Names the whole model that this module is part of."""
         # A search takes milliseconds, and some programs make a new loss module for each call.
-        self._add(module if type(module) in self._loose else _root_of(module, _all_modules()))
+        self._add(module if type(module) in self._loose else LiveModules().root_of(module))
 
     def discover_parameters(self, parameters: list[Any]) -> list[Any]:
         """For a model that has not been called through `nn.Module`. Returns those that no module has."""
         if unknown := self._unknown(parameters):
-            modules = _all_modules()
-            for module in modules:
-                if id(module) not in self.known and any(id(p) in unknown for p in module.parameters(False)):
-                    self._add(_root_of(module, modules))
+            for root in LiveModules().holding(unknown):
+                self._add(root)
         return list(self._unknown(parameters).values())
 
     def add_loose(self, parameters: list[Any]) -> None:
@@ -73,7 +70,7 @@ class ModuleNames:
 
     def _add(self, root: nn.Module) -> None:
         self._roots.append(root)
-        kind = type(_unwrapped(root))
+        kind = type(unwrapped(root))
         if next(root.parameters(), None) is None:
             self._loose.add(kind)
             prefix = kind.__name__
@@ -84,57 +81,18 @@ class ModuleNames:
                 count += 1
                 prefix = f"model{count}"
         self.weights.update({(w.module, w.part): w for w in self._weights(root, prefix)})
-        for name, module in _walk(root, prefix):
-            self.known.setdefault(id(module), (name, _unwrapped(module)))
+        for name, module in named_modules(root, prefix):
+            self.known.setdefault(id(module), self.known.get(id(unwrapped(module)), (name, module)))
 
     def _weights(self, root: nn.Module, prefix: str) -> Iterator[Weight]:
-        modules = [(name, module) for name, module in _walk(root, prefix) if id(module) not in self.known]
+        modules = [(name, m) for name, m in named_modules(root, prefix) if id(m) not in self.known]
         names = {id(module): name for name, module in reversed(modules)}
-        flattened = set()
+        flattened = {id(shard[3]) for _, module in modules for shard in torch_modules.flat_shards(module)}
         for name, module in modules:
             for owner, part, flat, view, where, placement in torch_modules.flat_shards(module):
-                flattened.add(id(view))
                 yield Weight(names[id(owner)], part, owner, view, (flat, where, placement))
-            for part, parameter in module.named_parameters(recurse=False):
+            for part, parameter in torch_modules.parameters(module).items():
                 if id(parameter) not in flattened and not torch_modules.is_flat(parameter):
                     yield Weight(name, part, module, parameter)
-            for part, _ in module.named_buffers(recurse=False):
+            for part in torch_modules.buffers(module):
                 yield Weight(name, part, module)
-
-
-def _inside(module: nn.Module) -> nn.Module | None:
-    children = torch_modules.children(module)
-    name = next(iter(children), None)
-    return children[name] if len(children) == 1 and name in torch_modules.WRAPPED else None
-
-
-def _unwrapped(module: nn.Module) -> nn.Module:
-    inner = _inside(module)
-    return module if inner is None else _unwrapped(inner)
-
-
-def _walk(module: nn.Module, name: str, above: tuple[int, ...] = ()) -> Iterator[tuple[str, nn.Module]]:
-    yield name, module
-    above, wraps = (*above, id(module)), _inside(module) is not None
-    for part, child in torch_modules.children(module).items():
-        if id(child) not in above:
-            yield from _walk(child, name if wraps else f"{name}.{part}".lstrip("."), above)
-
-
-def _all_modules() -> list[nn.Module]:
-    """A module does not know its parent, and a pipeline may call its layers and never the model."""
-    found = gc.get_objects()
-    kinds = {kind for kind in set(map(type, found)) if issubclass(kind, nn.Module)}
-    return [module for module in found if type(module) in kinds and torch_modules.is_built(module)]
-
-
-def _root_of(module: nn.Module, modules: list[nn.Module]) -> nn.Module:
-    """The largest model that holds it."""
-    parents = defaultdict(list)
-    for parent in modules:
-        for child in torch_modules.children(parent).values():
-            parents[id(child)].append(parent)
-    above = [module]
-    for found in above:
-        above += [parent for parent in parents[id(found)] if all(parent is not seen for seen in above)]
-    return max(above, key=lambda root: sum(1 for _ in root.modules()))
