@@ -6,11 +6,11 @@ import os
 import warnings
 from collections.abc import Callable, Iterable
 
+from everyrank._core.model.codes import CODES
 from everyrank._core.model.errors import FindingWarning
 from everyrank._core.model.findings import Finding
 from everyrank._core.model.variables import VIRTUAL_GPU_IGNORE
 from everyrank._core.system import frames
-from everyrank._rules.checker.codes import CODES
 
 __tracebackhide__ = True
 

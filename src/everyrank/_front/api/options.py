@@ -75,7 +75,7 @@ def _names(name: str, value: object) -> tuple[str, ...]:
 
 
 def _codes(name: str, value: object) -> tuple[str, ...]:
-    from everyrank._rules.checker.codes import ABOUT_NAMES, CODES
+    from everyrank._core.model.codes import ABOUT_NAMES, CODES
 
     entries = _names(name, value) if value else ()
     for code, colon, pattern in (entry.partition(":") for entry in entries):

@@ -1,5 +1,5 @@
 """Calls in, findings out: no torch, no I/O and no clock."""
 
-from everyrank._rules.checker.codes import CODES
+from everyrank._core.model.codes import CODES
 
 __all__ = ["CODES"]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from everyrank._core.model.codes import CODES
 from everyrank._rules.checker.calls import Call
-from everyrank._rules.checker.codes import CODES
 
 CODE_OF = {
     "operation": "collective-mismatch",

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 
+from everyrank._core.model.codes import CODES
 from everyrank._core.model.findings import Finding
 from everyrank._rules.checker import compare, phrases
 from everyrank._rules.checker.calls import GATE, POINT_TO_POINT, Call, share
-from everyrank._rules.checker.codes import CODES
 from everyrank._rules.checker.group_creation import Creation, is_hashed
 from everyrank._rules.checker.matching import Matcher, Mismatch
 from everyrank._rules.checker.phrases import Row, ranks, table, verb
