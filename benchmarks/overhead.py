@@ -63,7 +63,7 @@ class World:
     """Ranks without a harness, so that the untapped ones have never had the tap installed."""
 
     def __init__(self, size, folder, tapped):
-        self.watch = LiveChecker(WorldSpec(size=size), trace=False, stacks=lambda ranks: {})
+        self.watch = LiveChecker(WorldSpec(size=size), stacks=lambda ranks: {})
         self.streams, self.orders, self.ranks = [], [], []
         for rank in range(size):
             (ours, theirs), (orders, their_orders) = socket.socketpair(), FORK.Pipe()
@@ -152,7 +152,7 @@ def scaling(_):
             for n in range(each)
         ]
         watch, began = (
-            LiveChecker(WorldSpec(size=size), trace=False, stacks=lambda ranks: {}),
+            LiveChecker(WorldSpec(size=size), stacks=lambda ranks: {}),
             time.process_time(),
         )
         for rank in range(size):

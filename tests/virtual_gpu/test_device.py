@@ -10,6 +10,7 @@ from support.project import Project
 
 import everyrank
 from everyrank import _virtual_gpu as virtual_gpu
+from everyrank._core.model.virtual_hardware import VirtualHardware
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -25,7 +26,9 @@ def run_programs(folder, name, **environment):
 
 
 def test_programs_on_virtual_gpus(tmp_path):
-    assert run_programs(tmp_path, "programs.py", **virtual_gpu.child_environment(2)) == {"passed"}
+    assert run_programs(tmp_path, "programs.py", **virtual_gpu.child_environment(VirtualHardware(2))) == {
+        "passed"
+    }
 
 
 def test_programs_on_real_gpus(tmp_path):
@@ -50,8 +53,8 @@ def test_a_child_gets_the_gpus_and_keeps_its_own_sitecustomize(tmp_path):
     )
     project.write("site/sitecustomize.py", "OWNER = 'user'")
     path = os.pathsep.join([str(tmp_path / "site"), str(Path(everyrank.__file__).parents[1])])
-    once = virtual_gpu.child_environment(3, 4096, {"PYTHONPATH": path})
-    assert virtual_gpu.child_environment(3, 4096, once) == once
+    once = virtual_gpu.child_environment(VirtualHardware(3, 4096), {"PYTHONPATH": path})
+    assert virtual_gpu.child_environment(VirtualHardware(3, 4096), once) == once
     assert project.python("child.py", **once).output.split()[-3:] == ["user", "3", "4096"]
 
 

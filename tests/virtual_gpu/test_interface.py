@@ -7,8 +7,8 @@ from support.project import Project
 
 import everyrank
 from everyrank._core.model.virtual_hardware import VirtualHardware
-from everyrank._front.api.options import make_spec
 from everyrank._front.api.script import script_spec
+from everyrank._front.api.specs import make_spec
 from everyrank._front.cli.main import main
 
 PROPERTY = "everyrank-virtual-gpus"
@@ -255,7 +255,7 @@ def test_what_makes_no_sense_is_refused(keywords, words):
 @pytest.mark.parametrize(
     ("arguments", "environment", "words"),
     [
-        (["--ranks-virtual-gpus=99"], {}, "--ranks-virtual-gpus must be a whole number from 1 to 64"),
+        (["--ranks-virtual-gpus=99"], {}, "--ranks-virtual-gpus: virtual_gpus must be a whole number"),
         (["-o", "ranks_virtual_gpus=two"], {}, "ranks_virtual_gpus in the configuration file"),
         (["--ranks-virtual-gpus=2"], {"CXX": "no-such-compiler"}, "which was not found. Install one"),
         (["--ranks-virtual-gpus=2", "--ranks-job=gpu-distributed"], {}, "is for real GPUs"),

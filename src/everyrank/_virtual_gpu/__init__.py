@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from everyrank._core.model.errors import UsageError
-from everyrank._core.model.variables import VIRTUAL_GPU_MEMORY, VIRTUAL_GPUS
+from everyrank._core.model.variables import VIRTUAL_GPUS
 from everyrank._core.model.virtual_hardware import VirtualHardware
 from everyrank._core.system import start_hook
 from everyrank._virtual_gpu import build
@@ -26,12 +26,12 @@ def installed() -> int:
     return _hardware.gpus if _hardware else 0
 
 
-def install(count: int, memory: int | None = None) -> None:
-    """Gives this process `count` GPUs of `memory` bytes each, for good. It starts no thread.
+def install(*hardware: object) -> None:
+    """Gives this process GPUs for good, by the fields of a `VirtualHardware`. It starts no thread.
 
     A second call changes nothing, unless it asks for other hardware: then it is a `begin_rank`.
     """
-    wanted = VirtualHardware.checked(count, memory)
+    wanted = VirtualHardware.checked(*hardware)
     # In a child interpreter this import is what installs, so it comes before any look at our state.
     import torch  # noqa: F401
 
@@ -39,13 +39,13 @@ def install(count: int, memory: int | None = None) -> None:
         begin_rank(*wanted)
 
 
-def begin_rank(count: int, memory: int | None = None) -> None:
+def begin_rank(*hardware: object) -> None:
     """Installs if need be, and gives CUDA the state of a new process, even in a fork of one that used it.
 
     CUDA_VISIBLE_DEVICES is read when CUDA is next used. Tensors and generators that exist stay as they are.
     """
     global _hardware
-    wanted = VirtualHardware.checked(count, memory)
+    wanted = VirtualHardware.checked(*hardware)
     import torch
 
     from everyrank._virtual_gpu import (
@@ -93,16 +93,9 @@ def unobserved() -> Iterator[None]:
         races.checker().set_observed(before)
 
 
-def child_environment(
-    count: int, memory: int | None = None, environ: Mapping[str, str] = os.environ
-) -> dict[str, str]:
+def child_environment(hardware: VirtualHardware, environ: Mapping[str, str] = os.environ) -> dict[str, str]:
     """What to add to `environ`, so that each Python started with it has these GPUs once it imports torch."""
-    hardware = VirtualHardware.checked(count, memory)
-    added = {
-        VIRTUAL_GPUS: str(hardware.gpus),
-        VIRTUAL_GPU_MEMORY: str(hardware.memory),
-        **start_hook.variables(environ),
-    }
+    added = hardware.variables() | start_hook.variables(environ)
     if "CUDA_VISIBLE_DEVICES" in environ and environ.get(VIRTUAL_GPUS) != added[VIRTUAL_GPUS]:
         # It chose among other GPUs than these.
         added["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(hardware.gpus)))

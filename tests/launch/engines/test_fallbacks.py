@@ -8,7 +8,7 @@ import torch.distributed as dist
 from support.project import Project
 
 from everyrank import UsageError
-from everyrank._front.api.options import make_spec
+from everyrank._front.api.specs import make_spec
 from everyrank._launch.launchers.worker_group import serve_store
 
 

@@ -10,7 +10,7 @@ import pytest
 from support.project import Project
 
 from everyrank import UsageError
-from everyrank._front.api.options import make_spec
+from everyrank._front.api.specs import make_spec
 from everyrank._launch.launchers.forkserver.hazards import Hazard, HazardDetector
 from everyrank._launch.launchers.selection import Launchers
 from everyrank._launch.launchers.spawn import SpawnLauncher

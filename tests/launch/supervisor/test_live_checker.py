@@ -21,9 +21,9 @@ def thread(*frames):
 
 
 class Script:
-    def __init__(self, size=2, *, dump=WAITING, backend="gloo", trace=False, **options):
+    def __init__(self, size=2, *, dump=WAITING, backend="gloo", **options):
         spec = WorldSpec(size=size, **options)
-        self.watch = LiveChecker(spec, trace=trace, stacks=lambda ranks: dict.fromkeys(ranks, dump))
+        self.watch = LiveChecker(spec, stacks=lambda ranks: dict.fromkeys(ranks, dump))
         self.group = Group(1, "0", tuple(range(size)), backend, True)
         self.now, self.numbers = 0.0, [0] * size
         for rank in range(size):
@@ -179,13 +179,14 @@ def test_memory_stays_flat_even_if_no_two_calls_are_alike(monkeypatch):
 
 
 def test_a_trace_has_a_lane_for_each_rank_and_a_page_marks_the_difference(tmp_path):
-    script, name = Script(trace=True), "../tests/test_x.py::test[<script>]"
+    script, name = Script(trace=tmp_path), "../tests/test_x.py::test[<script>]"
     for rank in range(2):
         script.call(rank, ("send", "recv")[rank], peer=1 - rank, then="end")
         script.call(rank, ("barrier", "all_gather")[rank], file="<b>.py")
     assert script.codes_at_close() == ["collective-mismatch"]
-    trace, page = script.watch.write_trace(tmp_path, name, failed=True)
-    assert sorted(tmp_path.iterdir()) == [page, trace]
+    notes = script.watch.write_trace(name, print, failed=True)
+    page, trace = sorted(tmp_path.iterdir())
+    assert notes == [f"Trace: {trace}", f"Trace: {page}"]
 
     events = json.loads(trace.read_text())["traceEvents"]
     lanes = {event["pid"]: event["args"]["name"] for event in events if event["name"] == "process_name"}
@@ -201,8 +202,8 @@ def test_a_trace_has_a_lane_for_each_rank_and_a_page_marks_the_difference(tmp_pa
     assert "barrier(" in differing and "all_gather(" in differing and "first difference" in differing
     assert not re.search(r"<script|<b>\.py|https?:|\bsrc=\"", text)
 
-    [second] = script.watch.write_trace(tmp_path, name, failed=False)
-    assert second != trace
+    [second] = script.watch.write_trace(name, print, failed=False)
+    assert second != notes[0]
 
 
 def test_a_gap_in_the_record_ends_the_checking_and_says_why():

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from everyrank._front.api import run_context
-from everyrank._front.api.options import make_spec
+from everyrank._front.api.specs import make_spec
 from everyrank._tools.conform.cases import FAULTS, Grade, Graded
 from everyrank._tools.conform.catalogue import END, START, catalogue
 from everyrank._tools.conform.driver import run_cases

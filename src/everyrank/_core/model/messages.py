@@ -34,7 +34,6 @@ class Assignment:
     store: tuple[str, int]
     keep: bool
     """Whether the rank should stay for another job, if this one leaves the world healthy."""
-    trace: bool
     coverage: dict[str, Any] | None
     fired: frozenset[int] = frozenset()
     """The planned faults that struck before this process was started, by their place in the spec."""

@@ -5,35 +5,38 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from hashlib import blake2b
+from pathlib import Path
 
 from everyrank._core.model.faults import Fault
+from everyrank._core.model.options import default_of
 from everyrank._core.model.virtual_hardware import VirtualHardware
 
 
 @dataclass(frozen=True)
 class WorldSpec:
-    """One world, with every choice made. `_front/api/options.py` checks what users give."""
+    """One world, with every choice made. Most fields are rows of `options.py`."""
 
     size: int = 2
     device: str = "cpu"
     backend: str = "gloo"
     engine: str | None = None
     """None is `fork` where that is safe, and `spawn` elsewhere."""
-    timeout: float = 300.0
-    check: str = "default"
+    timeout: float = default_of("timeout")
+    check: str = default_of("check")
     ignore: tuple[str, ...] = ()
     """Codes of findings to leave out. That of advice may have a pattern, and ``advice`` is all of it."""
-    init: bool = True
+    init: bool = default_of("init")
     env: Mapping[str, str] = field(default_factory=dict)
-    nodes: int = 1
-    same_seed: bool = False
-    share_devices: bool = False
+    nodes: int = default_of("nodes")
+    same_seed: bool = default_of("same_seed")
+    share_devices: bool = default_of("share_devices")
     faults: tuple[Fault, ...] = ()
-    seed: int = 0
-    hash_seeds: int = 1
-    require: bool = False
+    seed: int = default_of("seed")
+    hash_seeds: int = default_of("hash_seeds")
+    require: bool = default_of("require")
     schedule: int | None = None
     """The seed of an exploring run's order of events; None is the plain order."""
+    trace: Path | None = None
     virtual: VirtualHardware | None = None
     """The virtual GPUs of each node, which hide any real ones."""
     script: bool = False

@@ -2,60 +2,59 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from everyrank._core.model.errors import UsageError
-from everyrank._core.model.variables import VIRTUAL_GPU_MEMORY, VIRTUAL_GPUS
-
-MOST_GPUS = 64
-DEFAULT_MEMORY = 80 << 30
-
-_UNITS = {"": 1, "b": 1} | {
-    f"{prefix}{unit}": base**power
-    for unit, base in (("b", 1000), ("ib", 1024))
-    for power, prefix in enumerate("kmgt", 1)
-}
+from everyrank._core.model.option_kinds import UNITS
+from everyrank._core.model.options import OPTIONS, default_of
+from everyrank._core.model.variables import VIRTUAL_GPUS
 
 
 class VirtualHardware(NamedTuple):
+    """Each field is an option: `virtual_gpus`, and then `virtual_gpu_` with the field's name."""
+
     gpus: int
-    memory: int = DEFAULT_MEMORY
+    memory: int = default_of("virtual_gpu_memory")
     """The bytes of each."""
 
     @classmethod
-    def checked(cls, gpus: object, memory: object = None) -> VirtualHardware:
-        size = DEFAULT_MEMORY if memory is None else memory_size("A virtual GPU's memory", memory)
-        return cls(gpu_count("The number of virtual GPUs", gpus), size)
+    def checked(cls, *values: object) -> VirtualHardware:
+        named = zip(cls._fields, HARDWARE_OPTIONS, values, strict=False)
+        given = ((field, name, value) for field, name, value in named if value is not None)
+        return cls(**{field: OPTIONS[name].kind.check(name, value) for field, name, value in given})
+
+    @classmethod
+    def chosen(cls, choices: Mapping[str, Any], environ: Mapping[str, str]) -> VirtualHardware | None:
+        """A process that has virtual GPUs gives them to its worlds, as a machine gives its real ones."""
+        if "virtual_gpus" not in choices and not environ.get(VIRTUAL_GPUS):
+            return None
+        values = {}
+        for field, name in zip(cls._fields, HARDWARE_OPTIONS, strict=True):
+            if name in choices:
+                values[field] = choices[name]
+            elif environ.get(VIRTUAL_GPUS) and (text := environ.get(_variable(name))):
+                values[field] = OPTIONS[name].kind.check(
+                    _variable(name), int(text) if text.isdecimal() else text
+                )
+        return cls(**values)
 
     @classmethod
     def inherited(cls, environ: Mapping[str, str]) -> VirtualHardware | None:
-        if not (gpus := environ.get(VIRTUAL_GPUS)):
-            return None
-        memory = memory_size(VIRTUAL_GPU_MEMORY, environ.get(VIRTUAL_GPU_MEMORY) or DEFAULT_MEMORY)
-        return cls(gpu_count(VIRTUAL_GPUS, int(gpus) if gpus.isdecimal() else gpus), memory)
+        return cls.chosen({}, environ)
+
+    def variables(self) -> dict[str, str]:
+        """From which a descendant inherits this."""
+        named = zip(HARDWARE_OPTIONS, self, strict=True)
+        return {_variable(name): "" if value is None else str(value) for name, value in named}
 
     def __str__(self) -> str:
-        unit = next(unit for unit in ("GiB", "MiB", "KiB", "B") if self.memory % _UNITS[unit.lower()] == 0)
-        return (
-            f"{self.gpus} virtual GPU{'s' * (self.gpus > 1)} of {self.memory // _UNITS[unit.lower()]} {unit}"
-        )
+        unit = next(unit for unit in ("GiB", "MiB", "KiB", "B") if self.memory % UNITS[unit.lower()] == 0)
+        gpus = "1 virtual GPU" if self.gpus == 1 else f"{self.gpus} virtual GPUs"
+        return f"{gpus} of {self.memory // UNITS[unit.lower()]} {unit}"
 
 
-def gpu_count(name: str, value: object) -> int:
-    if type(value) is not int or not 1 <= value <= MOST_GPUS:
-        raise UsageError(f"{name} must be a whole number from 1 to {MOST_GPUS}, not {value!r}.")
-    return value
+HARDWARE_OPTIONS = ("virtual_gpus", *(f"virtual_gpu_{field}" for field in VirtualHardware._fields[1:]))
 
 
-def memory_size(name: str, value: object) -> int:
-    size = value
-    if isinstance(value, str):
-        found = re.fullmatch(r"(\d{1,19}(?:\.\d{1,9})?) ?([a-z]*)", value.strip().lower())
-        size = int(float(found[1]) * _UNITS.get(found[2], 0)) if found else 0
-    if type(size) is not int or not 0 < size < 1 << 62:
-        raise UsageError(
-            f'{name} must be a number of bytes, or a size such as "2GiB" or "500MB", not {value!r}.'
-        )
-    return size
+def _variable(option: str) -> str:
+    return f"EVERYRANK_{option.upper()}"

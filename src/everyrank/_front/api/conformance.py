@@ -8,10 +8,11 @@ from collections.abc import Iterable, Sequence
 
 from everyrank._core.model.engines import ENGINES, traits_of
 from everyrank._core.model.errors import UsageError, WorldSkipped
+from everyrank._core.model.options import checked
 from everyrank._core.model.outcomes import Status
 from everyrank._front.api import run_context
-from everyrank._front.api.options import checked, make_spec
 from everyrank._front.api.run import error_of, required
+from everyrank._front.api.specs import make_spec
 from everyrank._rank import platform
 from everyrank._tools.conform import driver
 from everyrank._tools.conform.catalogue import catalogue

@@ -9,8 +9,8 @@ from typing import Any, Literal
 from everyrank._core.model.errors import UsageError, WorldError, WorldSkipped, warn_without_raising
 from everyrank._core.model.outcomes import Status
 from everyrank._front.api import run_context
-from everyrank._front.api.options import make_spec
 from everyrank._front.api.run import error_of, run_job
+from everyrank._front.api.specs import make_spec
 from everyrank._launch.engines.runner import function_job
 from everyrank._rank.worker import world
 

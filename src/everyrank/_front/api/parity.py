@@ -14,8 +14,8 @@ from everyrank._core.model.outcomes import Status
 from everyrank._core.model.spec import WorldSpec
 from everyrank._front.api import run_context
 from everyrank._front.api.invariance import check_call
-from everyrank._front.api.options import make_spec
 from everyrank._front.api.run import error_of, run_job
+from everyrank._front.api.specs import make_spec
 from everyrank._launch.engines.runner import function_job
 from everyrank._rank.worker.job import Job
 

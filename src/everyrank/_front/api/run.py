@@ -13,7 +13,8 @@ from everyrank._core.model import errors
 from everyrank._core.model.outcomes import Status, Verdict
 from everyrank._core.model.spec import WorldSpec
 from everyrank._front.api import run_context
-from everyrank._front.api.options import Keywords, make_spec
+from everyrank._front.api.keywords import Keywords
+from everyrank._front.api.specs import make_spec
 from everyrank._launch.engines.runner import function_job
 from everyrank._rank import platform
 from everyrank._rank.worker.job import Job
@@ -41,8 +42,8 @@ def run(
 ) -> list[T]:
     """Calls ``fn(world, *args, **kwargs)`` on every rank, and returns the results in rank order.
 
-    Takes the marker's keywords, and ``seed``, ``hash_seeds``, ``schedule`` and ``require``. The ranks'
-    output is passed on, each line with its rank. Raises a `WorldError` unless every rank returns.
+    Takes the marker's keywords, and ``seed``, ``hash_seeds``, ``schedule``, ``require`` and ``trace``. The
+    ranks' output is passed on, each line with its rank. Raises a `WorldError` unless every rank returns.
     """
     __tracebackhide__ = True
     if not callable(fn):

@@ -14,8 +14,8 @@ from everyrank._core.model.errors import UsageError
 from everyrank._core.model.outcomes import Outcome, Status
 from everyrank._core.model.spec import WorldSpec
 from everyrank._front.api import run_context
-from everyrank._front.api.options import make_spec
 from everyrank._front.api.run import error_of, run_job
+from everyrank._front.api.specs import make_spec
 from everyrank._rank.worker.script_job import ScriptJob
 
 

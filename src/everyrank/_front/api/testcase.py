@@ -5,8 +5,9 @@ from __future__ import annotations
 import unittest
 from typing import Any
 
+from everyrank._core.model import options
 from everyrank._core.model.errors import UsageError
-from everyrank._front.api import options, unittest_runner
+from everyrank._front.api import unittest_runner
 from everyrank._rank.worker import world
 from everyrank._rank.worker.world import World
 

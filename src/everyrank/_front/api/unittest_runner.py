@@ -11,12 +11,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from everyrank._core.model import options
 from everyrank._core.model.errors import UsageError, WorldSkipped
 from everyrank._core.model.outcomes import Status
 from everyrank._core.model.spec import WorldSpec
-from everyrank._front.api import options, run_context
+from everyrank._front.api import run_context
 from everyrank._front.api.conditions import evaluate
 from everyrank._front.api.run import error_of, is_expected, required, run_job
+from everyrank._front.api.specs import spec_of, variants
 from everyrank._launch.engines.runner import function_job
 from everyrank._rank.worker import exceptions, unittest_stages
 from everyrank._rank.worker.link import Link
@@ -52,9 +54,7 @@ def run(
             return
         choices = _choices(of_module) | attributes() | _choices([*of_class, *reversed(own)])
         defaults = run_context.current().defaults
-        specs = [
-            options.spec_of(variant, choices, defaults) for variant in options.variants(choices, defaults)
-        ]
+        specs = [spec_of(variant, choices, defaults) for variant in variants(choices, defaults)]
         results = [_run_in(case, spec, own, of_class + of_module) for spec in specs]
     except Exception:
         results = [("addError", sys.exc_info())]

@@ -11,14 +11,16 @@ from importlib.metadata import version
 from pathlib import Path
 
 from everyrank._core.model.errors import UsageError
+from everyrank._core.model.options import At
 from everyrank._front.api.conformance import target_of
+from everyrank._front.cli.arguments import Parser
 from everyrank._rank import platform
 from everyrank._rank.platform.probes import describe_backend
 from everyrank._tools.conform import console, documents, driver
 from everyrank._tools.conform.cases import FAULTS, Case
 from everyrank._tools.conform.catalogue import catalogue
 from everyrank._tools.conform.selectors import Index
-from everyrank._tools.conform.target import LIMIT, SIZES, Target
+from everyrank._tools.conform.target import SIZES, Target
 
 
 def _sizes(text: str) -> list[int]:
@@ -28,15 +30,13 @@ def _sizes(text: str) -> list[int]:
     return list(dict.fromkeys(map(int, words)))
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="everyrank conform",
-        description="Run every operation on a backend, and compare it with a reference.",
+def _parser() -> Parser:
+    parser = Parser(
+        At.CONFORM,
+        "Run every operation on a backend, and compare it with a reference.",
         epilog="The exit status is 1 if a case was wrong, crashed or hung, and 2 if nothing could be run.",
     )
     add = parser.add_argument
-    add("--backend", metavar="B", help="default: the device's own")
-    add("--device", metavar="D", help="default: the backend's own, or cpu")
     add("--ranks", type=_sizes, metavar="N,N", help="world sizes (default: those of 2,3,4 that can run here)")
     add("--json", type=Path, metavar="FILE", help="write every case's result")
     add("--markdown", type=Path, metavar="FILE", help="write the tables and the gaps")
@@ -47,15 +47,6 @@ def _parser() -> argparse.ArgumentParser:
         help="run the cases that have these words; may be repeated",
     )
     add("--list", action="store_true", help="print the cases and run nothing")
-    add(
-        "--timeout",
-        type=float,
-        default=LIMIT,
-        metavar="S",
-        help="seconds for one case (default: %(default)g)",
-    )
-    add("--engine", metavar="E", help="fork, spawn, or thread, which tests that engine's in-memory backend")
-    add("--share-devices", action="store_true", help="let several ranks use one device")
     add(
         "--import",
         dest="imports",
@@ -103,7 +94,8 @@ def _check_outputs(*paths: Path | None) -> None:
 
 
 def main(argv: Sequence[str]) -> int:
-    given = _parser().parse_args(argv)
+    parser = _parser()
+    given = parser.parse_args(argv)
     cases = _chosen(given.ranks or SIZES, given.only)
     if given.list:
         print("\n".join(case.id for case in cases))
@@ -113,9 +105,9 @@ def main(argv: Sequence[str]) -> int:
         # As under `python -m everyrank`.
         sys.path.insert(0, os.getcwd())
     began = time.monotonic()
-    choices = {name: getattr(given, name) for name in ("backend", "device", "share_devices", "engine")}
+    choices = parser.choices(given)
     targets = [
-        target_of(size, given.timeout, given.imports, **choices)
+        target_of(size, imports=given.imports, **choices)
         for size in dict.fromkeys(case.size for case in cases)
     ]
     targets = _runnable(targets, all_needed=given.ranks is not None)

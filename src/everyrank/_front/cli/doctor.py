@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import json
 import math
 import os
@@ -20,8 +19,10 @@ from typing import TYPE_CHECKING, Any
 from everyrank._core.compat import declarations
 from everyrank._core.model.engines import ENGINES
 from everyrank._core.model.errors import UsageError, WorldError, WorldSkipped
+from everyrank._core.model.options import At
 from everyrank._core.model.spec import WorldSpec
 from everyrank._front.api.run import run
+from everyrank._front.cli.arguments import Parser
 from everyrank._rank import platform
 from everyrank._rank.platform import probes
 from everyrank._rank.platform.pairing import go_together
@@ -50,18 +51,17 @@ class Check:
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="everyrank doctor",
-        description="List torch, devices, backends and engines, and try an all_reduce on 2 ranks on each.",
+    parser = Parser(
+        At.DOCTOR,
+        "List torch, devices, backends and engines, and try an all_reduce on 2 ranks on each.",
         epilog="The exit status is 1 if something installed does not work. What is absent is no failure.",
     )
-    parser.add_argument("--timeout", type=float, default=120, metavar="S", help="for each try (default: 120)")
     parser.add_argument(
         "--virtual-gpus", action="store_true", help="build the virtual GPUs if need be, which takes minutes"
     )
     arguments = parser.parse_args(argv)
-    timeout = arguments.timeout
-    if not 0 < timeout < math.inf:
+    timeout = parser.choices(arguments)["timeout"]
+    if timeout == math.inf:
         raise UsageError(f"--timeout must be a positive number of seconds, not {timeout:g}.")
 
     print(f"everyrank {version('everyrank')}, Python {python_version()}, {system_name()}")

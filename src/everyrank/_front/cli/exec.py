@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import os
 import signal
 import subprocess
@@ -13,11 +12,13 @@ from contextlib import ExitStack, closing, suppress
 
 from everyrank._core.model.errors import UsageError
 from everyrank._core.model.findings import Finding
+from everyrank._core.model.options import At
 from everyrank._core.model.spec import WorldSpec
-from everyrank._core.model.virtual_hardware import VirtualHardware
+from everyrank._core.model.virtual_hardware import HARDWARE_OPTIONS, VirtualHardware
 from everyrank._core.system import oscalls
 from everyrank._core.system.process_trees import kill_tree
-from everyrank._front.api.options import CHECK_LEVELS, checked
+from everyrank._front.api.specs import refuse_hardware_options
+from everyrank._front.cli.arguments import CommandParser, announce
 from everyrank._launch.fast_spawn import diagnosis
 from everyrank._launch.fast_spawn.attach_server import AttachServer
 from everyrank._launch.fast_spawn.endless_waits import Hang
@@ -32,42 +33,28 @@ _NO_RANKS = (
 )
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="everyrank exec",
-        description="Run a command, check the collectives of every rank that it starts on this machine, "
+def main(argv: Sequence[str]) -> int:
+    parser = CommandParser(
+        At.EXEC,
+        "Run a command, check the collectives of every rank that it starts on this machine, "
         "and end a hang with its explanation. Ctrl-C shows where each rank is.",
         usage="%(prog)s [options] -- COMMAND [ARGS ...]",
-        allow_abbrev=False,
+        example="name a command, as in: {} -- torchrun --nproc-per-node 2 train.py",
     )
-    add = parser.add_argument
-    add("--check", choices=CHECK_LEVELS, help="under `strict` findings fail the run, and under `all` advice")
-    add("--ignore", action="append", metavar="CODE[:PATTERN]", help="leave out a kind of finding")
-    add("--virtual-gpus", type=int, metavar="N", help="give the command N CUDA devices, served by the CPU")
-    add("--virtual-gpu-memory", metavar="SIZE", help="the memory of each, such as 2GiB (80GiB)")
-    add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    return parser
-
-
-def main(argv: Sequence[str]) -> int:
-    parser = _parser()
-    options = parser.parse_args(argv)
-    command = options.command[1:] if options.command[:1] == ["--"] else options.command
-    if not command:
-        parser.error("name a command, as in: everyrank exec -- torchrun --nproc-per-node 2 train.py")
+    given = parser.read(argv)
     if not oscalls.LINUX:
         raise UsageError("Following a command's ranks needs Linux. For a script, use everyrank run.")
-    spec = WorldSpec(**checked([], {"check": options.check, "ignore": options.ignore}))
+    choices = parser.choices(given)
+    spec = WorldSpec(**{name: value for name, value in choices.items() if name not in HARDWARE_OPTIONS})
     environment = dict(os.environ)
-    if options.virtual_gpus is not None:
-        hardware = VirtualHardware.checked(options.virtual_gpus, options.virtual_gpu_memory)
+    if (hardware := VirtualHardware.chosen(choices, environment)) is not None:
         virtual_gpus.build()
         environment |= virtual_gpus.environment(hardware, environment)
         environment |= virtual_gpus.ignoring(spec.check, spec.ignore)
-        print(f"everyrank: running on {hardware}, not on real ones", file=sys.stderr)
-    elif options.virtual_gpu_memory is not None:
-        raise UsageError("--virtual-gpu-memory limits virtual GPUs. Ask for them too, with --virtual-gpus 2.")
-    return _FollowedCommand(spec).run(command, environment)
+        announce(hardware)
+    else:
+        refuse_hardware_options(choices, lambda option: option.flag, "--virtual-gpus 2")
+    return _FollowedCommand(spec).run(given.command, environment)
 
 
 class _FollowedCommand:

@@ -57,7 +57,6 @@ class Dispatcher:
         return Listener(
             tell=self.tell,
             uncaptured=self._uncaptured,
-            trace=settings.of(self._config).trace,
             post_mortem=self._config.getoption("usepdb", False) and not expects_failure,
             on_unchecked=None if item is None else partial(report_properties.note_unchecked, item),
             on_virtual=None if item is None else partial(report_properties.note_virtual, item),

@@ -10,9 +10,10 @@ from typing import Any, Literal, TypeVar, cast
 import pytest
 
 from everyrank._core.compat import pytest_private
+from everyrank._core.model import options
 from everyrank._core.model.errors import UsageError
 from everyrank._core.model.spec import WorldSpec
-from everyrank._front.api import options
+from everyrank._front.api import specs
 from everyrank._front.pytest_plugin import settings
 from everyrank._front.pytest_plugin.flags import is_ranked
 
@@ -21,7 +22,7 @@ Node = TypeVar("Node")
 
 @dataclass(frozen=True)
 class Ranked:
-    variant: options.Variant | None
+    variant: specs.Variant | None
     """None where the marker is wrong, which the test's set-up then reports."""
     selector: str
     """What selects the test on the command line."""
@@ -50,8 +51,8 @@ def multiplied(nodes: Iterable[Node], *, late: bool = False) -> list[Node]:
     return result
 
 
-def _variants(item: pytest.Function) -> list[options.Variant]:
-    return options.variants(choices(item), settings.of(item.config).defaults)
+def _variants(item: pytest.Function) -> list[specs.Variant]:
+    return specs.variants(choices(item), settings.of(item.config).defaults)
 
 
 def choices(item: pytest.Function) -> dict[str, Any]:
@@ -89,7 +90,7 @@ def spec_of(item: pytest.Function) -> WorldSpec:
     if (limit := pytest_private.plugin_timeout(item)) is not None:
         level = chosen if item.get_closest_marker("timeout") else defaults
         level["timeout"] = min(limit if limit > 0 else math.inf, level.get("timeout", math.inf))
-    return options.spec_of(variant, chosen, defaults)
+    return specs.spec_of(variant, chosen, defaults)
 
 
 @dataclass(frozen=True)

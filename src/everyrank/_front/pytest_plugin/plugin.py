@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from everyrank._core.model.options import OPTIONS
 from everyrank._core.model.variables import DEBUG, VIRTUAL_GPUS
 from everyrank._front.pytest_plugin import flags, report_properties
 from everyrank._launch.launchers.forkserver.hazards import HazardDetector
@@ -44,7 +45,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
 def _give_virtual_gpus(config: pytest.Config, options: object) -> None:
     flag = getattr(options, "ranks_virtual_gpus", None)
-    if flag is not None or VIRTUAL_GPUS in os.environ or flags.has_key(config, "virtual_gpus"):
+    if flag is not None or VIRTUAL_GPUS in os.environ or flags.has_key(config, OPTIONS["virtual_gpus"]):
         from everyrank._front.pytest_plugin import virtual_gpu_hooks
 
         virtual_gpu_hooks.register(config, options)

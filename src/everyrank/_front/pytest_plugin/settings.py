@@ -8,9 +8,9 @@ from typing import Any
 
 import pytest
 
+from everyrank._core.model import option_kinds
 from everyrank._core.model.errors import UsageError
-from everyrank._front.api import options
-from everyrank._front.pytest_plugin.flags import FLAGS, KEYS
+from everyrank._core.model.options import OPTIONS, At, Option, options_at
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,6 @@ class Settings:
     """Checked choices, for tests that make none."""
     from_file: dict[str, Any]
     explore: int
-    trace: Path | None
     preload: tuple[str, ...]
     allowed_readers: tuple[str, ...]
     repeat: tuple[str, ...]
@@ -36,66 +35,76 @@ def of(config: pytest.Config) -> Settings:
 
 
 def _read(config: pytest.Config) -> Settings:
-    kinds = {name: flag[0] for name, flag in FLAGS.items()} | {name: row[0] for name, row in KEYS.items()}
-    keys = {name: key(config, name, kind) for name, kind in kinds.items()}
-    keys = {name: value for name, value in keys.items() if value not in (None, "", [])}
-    flags = {name: value for name in FLAGS if (value := config.getoption(f"ranks_{name}")) is not None}
-    for given in (keys, flags):
-        given.pop("fast_spawn", None)
-    if flags.get("virtual_gpus", keys.get("virtual_gpus")) == 0:
-        for given in (keys, flags):
-            given.pop("virtual_gpus", None)
-    explore = flags.pop("explore", keys.pop("explore", 0))
-    if explore < 0:
-        raise pytest.UsageError(f"--ranks-explore takes a number of schedules, such as 20, not {explore}.")
-    trace = config.rootpath / keys.pop("trace") if "trace" in keys else None
-    if "trace" in flags:
-        trace = config.invocation_params.dir / flags.pop("trace")
-    if trace is not None:
-        _check_folder(trace)
-    preload, allowed = (tuple(keys.pop(name, ())) for name in ("preload", "allow_import_reads"))
-    from_file: dict[str, Any] = {}
-    for name, value in keys.items():
-        from_file |= _checked(f"ranks_{name} in the configuration file", name, value)
-    defaults = dict(from_file)
-    repeat = []
-    for name, value in flags.items():
-        flag = f"--ranks-{name.replace('_', '-')}"
-        defaults |= _checked(flag, name, value)
-        repeat.append(
-            flag if value is True else f"{flag}={value:g}" if name == "timeout" else f"{flag}={value}"
-        )
-    return Settings(defaults, from_file, explore, trace, preload, allowed, tuple(repeat))
+    keys, flags = read_keys(config), read_flags(config, config.option)
+    chosen = keys | flags
+    if chosen.get("virtual_gpus") == 0:
+        del chosen["virtual_gpus"]
+        keys.pop("virtual_gpus", None)
+    defaults = _for_worlds(chosen)
+    repeat = [
+        _spelt(OPTIONS[name], getattr(config.option, OPTIONS[name].key))
+        for name in flags
+        if name in defaults and name != "trace"
+    ]
+    return Settings(
+        defaults,
+        _for_worlds(keys),
+        chosen.get("explore", 0),
+        chosen.get("preload", ()),
+        chosen.get("allow_import_reads", ()),
+        tuple(repeat),
+    )
 
 
-def _check_folder(folder: Path) -> None:
-    existing = next(path for path in (folder, *folder.parents) if path.exists())
-    if not existing.is_dir():
-        raise pytest.UsageError(
-            f"--ranks-trace needs a folder, and {existing} is a file. Name another place."
-        )
+def _for_worlds(choices: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in choices.items() if At.CALL in OPTIONS[name].at or name == "sizes"}
 
 
-def key(config: pytest.Config, name: str, kind: type) -> Any:
+def _spelt(option: Option, value: object) -> str:
+    if value is True:
+        return option.pytest_flag
+    return f"{option.pytest_flag}={value:g}" if isinstance(value, float) else f"{option.pytest_flag}={value}"
+
+
+def read_flags(config: pytest.Config, parsed: object) -> dict[str, Any]:
+    """Those that were given, checked. `parsed` has them, as far as pytest has come."""
+    flags = {}
+    for option in options_at(At.FLAG):
+        if (value := getattr(parsed, option.key, None)) is not None:
+            flags[option.name] = _checked(option, option.pytest_flag, value, config.invocation_params.dir)
+    return flags
+
+
+def read_keys(config: pytest.Config) -> dict[str, Any]:
+    keys = {}
+    for option in options_at(At.KEY):
+        where = f"{option.key} in the configuration file"
+        try:
+            value = _parsed(option.kind, config.getini(option.key))
+        except (TypeError, ValueError, pytest.UsageError) as error:
+            raise pytest.UsageError(f"{where}: {error}") from None
+        if value not in (None, [], {}):
+            keys[option.name] = _checked(option, where, value, config.rootpath)
+    return keys
+
+
+def _parsed(kind: option_kinds.Kind, written: Any) -> Any:
+    if written is None or written == "":
+        return None
+    if kind is option_kinds.VARIABLES:
+        if bad := [line for line in written if "=" not in line]:
+            raise ValueError(f"write NAME=value, not {bad[0]!r}.")
+        return dict(line.split("=", 1) for line in written)
+    if kind.written is not list:
+        return kind.written(written)
+    words = [word for line in written for word in str(line).replace(",", " ").split()]
+    return [int(word) if kind is option_kinds.SIZES and word.isdecimal() else word for word in words]
+
+
+def _checked(option: Option, where: str, value: Any, base: Path) -> Any:
+    if option.kind is option_kinds.GPU_COUNT and value == 0:
+        return 0  # It takes away those that a key or the environment gives.
     try:
-        value = config.getini(f"ranks_{name}")
-        if value is None or value == "":
-            return None
-        if kind is list and name != "env":
-            return [word for line in value for word in str(line).replace(",", " ").split()]
-        return kind(value)
-    except (TypeError, ValueError, pytest.UsageError) as error:
-        raise pytest.UsageError(f"ranks_{name} in the configuration file: {error}") from None
-
-
-def _checked(where: str, name: str, value: Any) -> dict[str, Any]:
-    try:
-        if name == "sizes":
-            return options.checked([int(size) if size.isdigit() else size for size in value], {})
-        if name == "env":
-            if bad := [line for line in value if "=" not in line]:
-                raise UsageError(f"write NAME=value, not {bad[0]!r}.")
-            value = dict(line.split("=", 1) for line in value)
-        return options.checked((), {name: value}, run_wide=True)
+        return option.kind.check(option.name, base / value if option.kind is option_kinds.FOLDER else value)
     except UsageError as error:
         raise pytest.UsageError(f"{where}: {error}") from None

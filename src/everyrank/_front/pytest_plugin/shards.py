@@ -14,6 +14,7 @@ import pytest
 
 from everyrank._core.model.errors import UsageError
 from everyrank._core.model.names import unknown
+from everyrank._core.model.options import default_of
 from everyrank._core.model.variables import VIRTUAL_GPUS
 from everyrank._front.pytest_plugin import suite_properties
 from everyrank._front.pytest_plugin.items import multiplied, needs
@@ -70,7 +71,7 @@ class Shards:
         self.job: str | None = config.getoption("ranks_job")
         shard: str | None = config.getoption("ranks_shard")
         self.shard = None if shard is None else _parse_shard(shard)
-        self.path = config.rootpath / config.getini("ranks_durations")
+        self.path = config.rootpath / (config.getini("ranks_durations") or default_of("durations"))
         self.known = durations.load(self.path)
         if self.job is not None:
             self.settings = ci_config.load(config.invocation_params.dir)

@@ -10,7 +10,7 @@ import pytest
 from everyrank._core.compat import pytest_private
 from everyrank._core.model.errors import UsageError
 from everyrank._core.model.variables import VIRTUAL_GPUS
-from everyrank._core.model.virtual_hardware import VirtualHardware, gpu_count, memory_size
+from everyrank._core.model.virtual_hardware import VirtualHardware
 from everyrank._core.system.patching import when_imported
 from everyrank._front.pytest_plugin import report_properties, settings
 from everyrank._front.pytest_plugin.flags import FRESH_SESSION
@@ -27,15 +27,15 @@ def register(config: pytest.Config, options: object) -> None:
     if getattr(options, "help", False) or getattr(options, "version", False):
         return
     try:
-        hardware = _chosen(config, options)
+        chosen = settings.read_keys(config) | settings.read_flags(config, options)
+        hardware = None if chosen.get("virtual_gpus") == 0 else VirtualHardware.chosen(chosen, os.environ)
         environment = pytest.MonkeyPatch()
         config.add_cleanup(environment.undo)
         if hardware is None:
             environment.delenv(VIRTUAL_GPUS, raising=False)
             return
         virtual_gpus.build(partial(pytest_private.uncaptured, config))
-        check = getattr(options, "ranks_check", None) or settings.key(config, "check", str)
-        ignoring = virtual_gpus.ignoring(check, settings.key(config, "ignore", list) or ())
+        ignoring = virtual_gpus.ignoring(chosen.get("check", ""), chosen.get("ignore", ()))
         for name, value in (virtual_gpus.environment(hardware, os.environ) | ignoring).items():
             environment.setenv(name, value)
         from everyrank import _virtual_gpu
@@ -44,24 +44,6 @@ def register(config: pytest.Config, options: object) -> None:
     except UsageError as error:
         raise pytest.UsageError(str(error)) from None
     config.pluginmanager.register(VirtualGpuHooks(hardware), _NAME)
-
-
-def _chosen(config: pytest.Config, options: object) -> VirtualHardware | None:
-    """A flag comes first, then a key, and then what this process was started with."""
-
-    def given(name: str, kind: type, otherwise: object) -> tuple[str, object]:
-        if (flag := getattr(options, f"ranks_{name}", None)) is not None:
-            return f"--ranks-{name.replace('_', '-')}", flag
-        key = settings.key(config, name, kind)
-        return f"ranks_{name} in the configuration file", otherwise if key is None else key
-
-    inherited = VirtualHardware.inherited(os.environ) or VirtualHardware(0)
-    where, gpus = given("virtual_gpus", int, inherited.gpus)
-    if gpus == 0:
-        return None
-    return VirtualHardware(
-        gpu_count(where, gpus), memory_size(*given("virtual_gpu_memory", str, inherited.memory))
-    )
 
 
 class VirtualGpuHooks:

@@ -59,7 +59,6 @@ def attempt(
             "import_path": list(sys.path),
             "store": group.store,
             "keep": keep,
-            "trace": request.listener.trace is not None,
             "post_mortem": request.listener.post_mortem,
             "coverage": coverage.settings(),
         }

@@ -84,9 +84,9 @@ class Runner:
                 f"The {spec.engine} engine stands in for gloo on the CPU, not for {spec.backend} on "
                 f'{spec.device}. Give this test engine="fork".'
             )
-        if not traits.traces and request.listener.trace is not None:
+        if not traits.traces and spec.trace is not None:
             request.listener.tell(f"everyrank: the {spec.engine} engine writes no traces.")
-            request = replace(request, listener=replace(request.listener, trace=None))
+            request = replace(request, spec=replace(spec, trace=None))
         if (engine := self._engines.get(traits.implementation)) is None:
             made = pkgutil.resolve_name(traits.implementation)(self._placement, self.late_failures.append)
             engine = self._engines.setdefault(traits.implementation, made)

@@ -25,7 +25,7 @@ class SpawnedWorld:
         self._size = spec.size
         self._now = Clock().now
         self._fake = first.fake
-        self._checker = LiveChecker(spec, trace=False, stacks=self._stacks)
+        self._checker = LiveChecker(spec, stacks=self._stacks)
         self._stores = {first.epoch: first.store}
         self._first = first.epoch, first.store
         self._trusted = first.store is not None

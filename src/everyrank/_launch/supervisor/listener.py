@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from everyrank._core.model.findings import Finding
@@ -20,7 +19,6 @@ class Listener:
     """May return a number of seconds from now, to which the deadline moves."""
     tell: Callable[[str], None] = print
     uncaptured: Callable[[], AbstractContextManager[object]] = nullcontext
-    trace: Path | None = None
     explain_interrupt: bool = False
     """Whether the first Ctrl-C acts as the deadline, so that the verdict shows where the ranks are."""
     post_mortem: bool = False

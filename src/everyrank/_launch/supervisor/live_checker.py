@@ -5,7 +5,6 @@ from __future__ import annotations
 import linecache
 import math
 from collections.abc import Callable
-from pathlib import Path
 
 from everyrank._core.model.spec import WorldSpec
 from everyrank._core.system import stacks
@@ -32,11 +31,11 @@ def source_of(file: str) -> str:
 class LiveChecker:
     """Checks one job."""
 
-    def __init__(self, spec: WorldSpec, *, trace: bool, stacks: Callable[[list[int]], dict[int, str]]):
+    def __init__(self, spec: WorldSpec, *, stacks: Callable[[list[int]], dict[int, str]]):
         self.evidence = Evidence(spec)
         self._stacks = stacks
         self._checker = Checker(
-            spec.size, ignore=spec.ignore, history=_TRACED_CALLS if trace else 3, source_of=source_of
+            spec.size, ignore=spec.ignore, history=_TRACED_CALLS if spec.trace else 3, source_of=source_of
         )
         self._matcher = self._checker.matcher
         self._decoder = EventDecoder(self._matcher)
@@ -98,10 +97,19 @@ class LiveChecker:
     def last_calls(self) -> list[str]:
         return wording.last_calls(self._matcher)
 
-    def write_trace(self, folder: Path, name: str, *, failed: bool) -> list[Path]:
+    def write_trace(self, name: str, tell: Callable[[str], None], *, failed: bool) -> list[str]:
+        """Writes it if the spec asks for one, and returns notes that say where."""
+        folder = self.evidence.spec.trace
+        if folder is None:
+            return []
         from everyrank._rules.report.trace import write_trace
 
-        return write_trace(folder, name, self._checker, failed=failed)
+        try:
+            return [f"Trace: {path}" for path in write_trace(folder, name, self._checker, failed=failed)]
+        except OSError as error:
+            problem = f"no trace could be written to {folder}: {error.strerror or error}"
+            tell(f"everyrank: {problem}. Name another folder for traces.")
+            return [f"Trace: {problem}."]
 
     def _look(self, now: float) -> None:
         """Report ranks that cannot go on, once two stack dumps in a row agree."""

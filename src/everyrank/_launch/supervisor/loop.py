@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 
 from everyrank._core.model import messages
 from everyrank._core.model.findings import Finding
@@ -75,7 +74,7 @@ class _Loop:
         clock = Clock()
         self._terminal = terminal.Terminal(listener.uncaptured, clock)
         self._now = clock.now
-        self._checker = LiveChecker(spec, trace=job.trace, stacks=self._dump_stacks)
+        self._checker = LiveChecker(spec, stacks=self._dump_stacks)
         self._evidence = self._checker.evidence
         timeout = math.inf if terminal.debugger_attached() else spec.timeout
         self._progress = Progress(
@@ -368,8 +367,8 @@ class _Loop:
         for record in records:
             record.stdout, record.stderr = self._connections[record.rank].finish()
         verdict = decide(records, self._evidence)
-        if self._listener.trace is not None:
-            self._write_trace(self._listener.trace, verdict)
+        failed = verdict.status not in (Status.PASSED, Status.SKIPPED)
+        self._notes += self._checker.write_trace(self._job.name, self._listener.tell, failed=failed)
         now = self._now()
         start, end = self._progress.body or (now, now)
         verdict = replace(
@@ -382,17 +381,6 @@ class _Loop:
         kept = bool(self._kept) and all(record.done for record in records)
         restart = self._restart_at < math.inf and not verdict.causes and not self._evidence.fatal
         return Attempt(verdict, kept, tidy, frozenset(self._fired), restart, self._imports)
-
-    def _write_trace(self, folder: Path, verdict: Verdict) -> None:
-        failed = verdict.status not in (Status.PASSED, Status.SKIPPED)
-        try:
-            written = self._checker.write_trace(folder, self._job.name, failed=failed)
-        except OSError as error:
-            problem = f"no trace could be written to {folder}: {error.strerror or error}"
-            self._listener.tell(f"everyrank: {problem}. Give --ranks-trace another folder.")
-            self._notes.append(f"Trace: {problem}.")
-        else:
-            self._notes += [f"Trace: {path}" for path in written]
 
 
 def _describe_delays(delays: dict[int, list[str]]) -> list[str]:

@@ -37,7 +37,7 @@ def environment(hardware: VirtualHardware | None, environ: Mapping[str, str]) ->
         return {}
     from everyrank import _virtual_gpu
 
-    return _virtual_gpu.child_environment(*hardware, environ)
+    return _virtual_gpu.child_environment(hardware, environ)
 
 
 def begin_rank(spec: WorldSpec) -> None:

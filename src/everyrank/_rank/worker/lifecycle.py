@@ -173,7 +173,7 @@ class _Worker:
 
     def _join(self, assignment: Assignment, job_link: link.Link) -> None:
         spec = assignment.spec
-        watched = (spec.check != "off" or assignment.trace) and assignment.rendezvous_counts is None
+        watched = (spec.check != "off" or spec.trace is not None) and assignment.rendezvous_counts is None
         tap.start(self._calls if watched else None, assignment.rank, advise=spec.advises, supervised=True)
         job_link.tap = tap
         if spec.virtual is not None:

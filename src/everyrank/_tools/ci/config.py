@@ -13,7 +13,7 @@ from typing import Any
 
 from everyrank._core.model.errors import UsageError
 from everyrank._core.model.names import unknown
-from everyrank._core.model.virtual_hardware import MOST_GPUS
+from everyrank._core.model.option_kinds import MOST_GPUS
 from everyrank._tools.ci.files import read_text
 
 if sys.version_info >= (3, 11):

@@ -9,12 +9,13 @@ from importlib import import_module
 from types import ModuleType
 
 from everyrank._core.model.errors import UsageError
+from everyrank._core.model.options import At, default_of
 from everyrank._core.model.spec import WorldSpec
 from everyrank._launch.engines.runner import Runner
 from everyrank._tools.conform.cases import Case
 
 SIZES = (2, 3, 4)
-LIMIT = 20.0
+LIMIT: float = default_of("timeout", At.CONFORM)
 # Beyond this, a sum of different values no longer fits in int8.
 _MOST_RANKS = 63
 

@@ -1,0 +1,106 @@
+"""Turns checked choices into the worlds to run, for every front end."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from everyrank._core.model.engines import ENGINES
+from everyrank._core.model.errors import UsageError
+from everyrank._core.model.names import unknown
+from everyrank._core.model.options import OPTIONS, At, Option, checked
+from everyrank._core.model.spec import WorldSpec
+from everyrank._core.model.virtual_hardware import HARDWARE_OPTIONS, VirtualHardware
+from everyrank._rank import platform
+from everyrank._rank.platform import needs
+from everyrank._rank.platform.abilities import OPS
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One of the tests that a marker makes."""
+
+    size: int | str
+    device: str
+    backend: str
+    label: str
+
+
+def variants(choices: Mapping[str, Any], defaults: Mapping[str, Any]) -> list[Variant]:
+    devices, backends = choices.get("device"), choices.get("backend")
+    if "virtual_gpus" in choices:
+        devices = tuple("cuda" if name == "auto" else name for name in devices or ("auto",))
+    try:
+        found = platform.pairs(devices or defaults.get("device"), backends or defaults.get("backend"))
+    except UsageError:
+        if not devices and not backends:
+            raise
+        # A default is for tests that name none, so it gives way where it does not fit. A misspelt one raises.
+        platform.pairs(
+            None if devices else defaults.get("device"), None if backends else defaults.get("backend")
+        )
+        found = platform.pairs(devices, backends)
+    listed = [len(choices.get(name) or defaults.get(name, ())) > 1 for name in ("device", "backend")]
+    return [
+        Variant(
+            size,
+            *pair,
+            "-".join((f"ranks{size}", *(n for n, shown in zip(pair, listed, strict=True) if shown))),
+        )
+        for size in choices.get("sizes") or defaults.get("sizes", (OPTIONS["sizes"].default,))
+        for pair in found
+    ]
+
+
+def spec_of(variant: Variant, choices: Mapping[str, Any], defaults: Mapping[str, Any]) -> WorldSpec:
+    fields = {**defaults, **choices, "device": variant.device, "backend": variant.backend}
+    virtual = VirtualHardware.chosen(fields, os.environ)
+    for name in ("sizes", *HARDWARE_OPTIONS):
+        fields.pop(name, None)
+    if isinstance(variant.size, int):
+        size = variant.size
+    elif "virtual_gpus" in choices:
+        size = max(2, choices["virtual_gpus"] * fields.get("nodes", 1))
+    else:
+        size = platform.all_ranks(variant.device)
+    spec = WorldSpec(**fields, size=size, virtual=virtual)
+    engine = spec.engine or "fork"
+    if size > ENGINES[engine].most_ranks:
+        raise UsageError(
+            f"The {engine} engine starts at most {ENGINES[engine].most_ranks} ranks, not {size}. Use fewer."
+        )
+    if size % spec.nodes:
+        raise UsageError(
+            f"{size} ranks cannot be spread evenly over nodes={spec.nodes}. Use a multiple of it."
+        )
+    if odd := [fault.op for fault in spec.faults if fault.op is not None and fault.op not in OPS]:
+        raise UsageError(unknown("operation", odd[0], OPS))
+    if beyond := [fault for fault in spec.faults if fault.rank >= size]:
+        raise UsageError(f"The {beyond[0]} needs more than {size} ranks.")
+    if spec.faults and not ENGINES[engine].faults:
+        raise UsageError("Faults need ranks that are processes. Use the fork engine for this test.")
+    if "virtual_gpus" in choices and not ENGINES[engine].virtual_gpus:
+        raise UsageError("Virtual GPUs need ranks that are processes. Use the fork engine for this test.")
+    if "virtual_gpus" in choices and (lack := needs.too_few_virtual(spec)):
+        raise UsageError(f"The world {lack}. Raise virtual_gpus, or use fewer ranks.")
+    if virtual is None and variant.device != "cuda":
+        refuse_hardware_options(choices, lambda option: option.name, "virtual_gpus=2")
+    return spec
+
+
+def refuse_hardware_options(choices: Mapping[str, Any], spell: Callable[[Option], str], fix: str) -> None:
+    """For a run with no virtual GPUs, in which those options would have no effect."""
+    for name in HARDWARE_OPTIONS:
+        if name in choices:
+            raise UsageError(f"{spell(OPTIONS[name])} describes virtual GPUs. Ask for them too, with {fix}.")
+
+
+def make_spec(size: object, defaults: Mapping[str, Any] | None = None, **keywords: object) -> WorldSpec:
+    """For front ends that run one world."""
+    choices = checked([size], keywords, At.CALL)
+    found = variants(choices, defaults or {})
+    if len(found) > 1:
+        raise UsageError("One call runs one world, so name one device and one backend.")
+    return spec_of(found[0], choices, defaults or {})

@@ -1,0 +1,73 @@
+"""What the commands' parsers share: the options of the table, and the script or command that follows them."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from everyrank._core.model.options import At, default_of, options_at
+from everyrank._core.model.virtual_hardware import VirtualHardware
+
+SHARED = "shared options"
+
+
+class Parser(argparse.ArgumentParser):
+    """Of one command. It has the options that the table gives to that command."""
+
+    def __init__(self, place: At, description: str, **settings: Any) -> None:
+        super().__init__(f"everyrank {str(place.name).lower()}", description=description, **settings)
+        self._place = place
+        shared = self.add_argument_group(SHARED)
+        for option in options_at(place):
+            shared.add_argument(option.flag, **option.argument(place))
+
+    def choices(self, given: argparse.Namespace) -> dict[str, Any]:
+        """The table's options, checked, as keywords for `run()`. They include this command's own defaults."""
+        choices = {}
+        for option in options_at(self._place):
+            if (value := getattr(given, option.name)) is not None:
+                choices[option.name] = option.kind.check(option.flag, value)
+            elif option.default_at(self._place) not in (None, option.default):
+                choices[option.name] = default_of(option.name, self._place)
+        return choices
+
+
+class CommandParser(Parser):
+    """Its options are followed by a command line of the user's."""
+
+    def __init__(self, place: At, description: str, usage: str, example: str) -> None:
+        super().__init__(place, description, usage=usage, allow_abbrev=False)
+        self._example = example
+        self.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+    def read(self, argv: Sequence[str]) -> argparse.Namespace:
+        given = self.parse_args(argv)
+        if given.command[:1] == ["--"]:
+            del given.command[0]
+        if not given.command:
+            self.error(self._example.format(self.prog))
+        return given
+
+
+class ScriptParser(CommandParser):
+    def __init__(self, place: At, description: str) -> None:
+        usage = "%(prog)s [options] SCRIPT [ARGS ...]\n       %(prog)s [options] -m MODULE [ARGS ...]"
+        super().__init__(place, description, usage, "name a script, as in: {} -n 4 train.py")
+        self.add_argument(
+            *("-n", "--nproc-per-node", "--nproc_per_node"),
+            dest="size",
+            type=lambda text: int(text) if text.isdecimal() else text,
+            default=2,
+            metavar="N",
+            help="the number of ranks, or `all` for one on each device (2)",
+        )
+        self.add_argument(
+            "-m", "--module", action="store_true", help="the script is a module's name, as for python -m"
+        )
+
+
+def announce(hardware: VirtualHardware | None) -> None:
+    if hardware is not None:
+        print(f"everyrank: running on {hardware}, not on real ones", file=sys.stderr)
