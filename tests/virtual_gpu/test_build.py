@@ -67,6 +67,12 @@ def test_another_compiler_builds_anew(folder, monkeypatch):
     assert build.ensure_built().parent != library.parent
 
 
+def test_a_cache_holds_where_the_compiler_was_installed_at_another_time(folder):
+    library = build.ensure_built()
+    os.utime(folder / "compiler", (1, 1))
+    assert build.ensure_built(pytest.fail) == library
+
+
 def test_builds_at_once_compile_once(folder):
     (folder / "b.cpp").write_text("sleep 0.2")
     with ThreadPoolExecutor(4) as pool:

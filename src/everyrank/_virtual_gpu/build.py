@@ -16,7 +16,12 @@ from everyrank._core.model.errors import UsageError
 from everyrank._virtual_gpu import cache
 
 _SOURCES = Path(__file__).with_name("csrc")
-_COMPILE = ("-std=c++20", "-O1", "-fPIC", "-w", "-DNDEBUG", "-DUSE_DISTRIBUTED")
+_COMPILE = (
+    *("-std=c++20", "-O1", "-fPIC", "-w", "-DNDEBUG", "-DUSE_DISTRIBUTED"),
+    # Most of the time goes into reading torch's headers, and into collecting garbage while doing so.
+    *("-DAT_PER_OPERATOR_HEADERS", "--param=ggc-min-heapsize=2097152"),
+)
+_NARROW_HEADERS = _SOURCES / "narrow"
 # The loader hands this library to whoever asks for NVIDIA's driver, so nothing can reach a real GPU.
 _LINK = ("-shared", "-Wl,-soname,libcuda.so.1", "-lc10", "-ltorch_cpu", "-ltorch_python", "-ldl", "-pthread")
 
@@ -31,8 +36,11 @@ def ensure_built(tell: Callable[[str], object] = lambda line: None) -> Path:
         (torch_folder / "lib" / "libtorch_cpu.so").stat().st_size,
         sysconfig.get_config_var("SOABI"),
         compiler,
-        os.stat(compiler[0]).st_mtime_ns,
+        # Not its time, which differs between machines that restore one cache.
+        os.path.realpath(compiler[0]),
+        os.path.getsize(compiler[0]),
         _COMPILE,
+        [header.read_bytes() for header in sorted(_NARROW_HEADERS.rglob("*.h*"))],
     )
     folder = cache.root() / "virtual-gpu" / key
     objects = {
@@ -66,7 +74,8 @@ def _build(
             f"Virtual GPUs are compiled on first use, and Python's headers are not in {python_headers}. "
             "Install them (on Debian and Ubuntu: apt install python3-dev)."
         )
-    flags = [*_COMPILE, f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
+    flags = [*_COMPILE, f"-I{_NARROW_HEADERS}"]
+    flags += [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
     for name in ("COMPILER_TYPE", "STDLIB", "BUILD_ABI"):
         if value := getattr(torch._C, f"_PYBIND11_{name}", None):
             flags.append(f'-DPYBIND11_{name}="{value}"')
