@@ -19,7 +19,6 @@ from everyrank._tools.ci.config import parse
 from everyrank._tools.ci.plan import Demand, make
 
 ROOT = Path(__file__).parents[3]
-RELEASED = Path(__file__).with_name("released")
 FLEET = r"""
 [tool.everyrank.ci]
 args = ["tests", "-k", "not slow and not 'it''s' $HOME ${{ github.ref }} << x"]
@@ -80,7 +79,7 @@ def test_actionlint_accepts_them(tmp_path):
 
 def test_circlecis_schema_accepts_them(tmp_path):
     files = {"fleet.yml": workflow(circleci), "plain.yml": workflow(circleci, "")}
-    files["arm.yml"] = workflow(circleci, (RELEASED / "runners.toml").read_text())
+    files["arm.yml"] = workflow(circleci, "[[tool.everyrank.ci.runners]]\nlabel = 'ubuntu-24.04-arm'")
     files["wrong.yml"] = files["plain.yml"].replace(
         "persist_to_workspace", "persist_to_workspace: 1\n        x"
     )
@@ -148,22 +147,20 @@ def test_the_merge_queue_starts_the_workflow():
     assert set(yaml.safe_load(workflow(github))["on"]) == {"push", "pull_request", "merge_group"}
 
 
-@pytest.mark.parametrize("service", ["github", "circleci"])
-def test_check_accepts_what_the_first_release_wrote(tmp_path, monkeypatch, capsys, service):
+@pytest.mark.parametrize(("name", "service"), [("github", github), ("circleci", circleci)])
+def test_check_says_to_write_any_other_workflow_again(tmp_path, monkeypatch, capsys, name, service):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(inventory, "collect", lambda *_: (TESTS, {}))
-    table = (RELEASED / "runners.toml").read_text().replace("directory", "unplanned = '*'\ndirectory")
 
-    def check(table, file):
-        write(tmp_path, {"pyproject.toml": table})
-        return main(["ci", "workflow", service, "--check", str(file)]), capsys.readouterr().err
+    def check(text):
+        write(tmp_path, {"pyproject.toml": FLEET, "tests.yml": text})
+        return main(["ci", "workflow", name, "--check", "tests.yml"]), capsys.readouterr().err
 
-    status, said = check(table, RELEASED / f"{service}.yml")
-    assert status == 0 and f"a better one exists. Write it with: everyrank ci workflow {service} >" in said
-    status, said = check(table.replace("shards = 2", "shards = 1"), RELEASED / f"{service}.yml")
-    assert status == 1 and "is stale" in said
-    write(tmp_path, {"new.yml": workflow({"github": github, "circleci": circleci}[service], table)})
-    assert check(table, "new.yml") == (0, "")
+    assert check(workflow(service)) == (0, "")
+    assert check(workflow(service, FLEET.replace("shards = 2", "shards = 1"))) == (
+        1,
+        f"tests.yml is stale. Write it again with: everyrank ci workflow {name} > tests.yml\n",
+    )
 
 
 def test_a_machine_that_the_service_lacks_is_an_error():

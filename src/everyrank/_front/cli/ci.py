@@ -120,14 +120,9 @@ def _workflow(service: str, arguments: Sequence[str], check: Path | None) -> int
     if committed is None:
         print(text, end="")
     elif committed != text:
-        from everyrank._tools.ci import released_workflows
-
         again = (
             f"{shlex.join(['everyrank', 'ci', 'workflow', service, *arguments])} > {shlex.quote(str(check))}"
         )
-        if committed == released_workflows.workflow(service, settings, made):
-            print(f"{check} fits the plan, but a better one exists. Write it with: {again}", file=sys.stderr)
-            return 0
         lines = difflib.unified_diff(
             committed.split("\n"), text.split("\n"), str(check), "wanted", lineterm=""
         )
