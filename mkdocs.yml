@@ -7,7 +7,7 @@ hooks: [scripts/site_hooks.py]
 theme:
   name: material
   font: false
-  features: [content.code.copy, navigation.sections, navigation.top]
+  features: [content.code.copy, navigation.top]
 extra_css: [site.css]
 markdown_extensions:
   - pymdownx.superfences
@@ -32,51 +32,4 @@ validation:
   unrecognized_links: warn
   anchors: warn
 not_in_nav: /source/
-nav:
-  - Overview: index.md
-  - Tutorial: tutorial.md
-  - Guides:
-      - writing-tests.md
-      - scripts.md
-      - virtual-gpus.md
-      - advice.md
-      - parity.md
-      - assertions.md
-      - existing-suites.md
-      - migrating.md
-      - watch.md
-      - races-and-faults.md
-      - traces.md
-      - threads.md
-      - compile.md
-      - rpc.md
-      - ci.md
-      - triage.md
-      - cluster.md
-      - devices.md
-      - backends.md
-      - conformance.md
-  - Reference:
-      - api.md
-      - configuration.md
-      - commands.md
-      - findings.md
-      - verdicts.md
-      - pytest-features.md
-      - assertion-rules.md
-      - ci-rules.md
-      - triage-rules.md
-      - cluster-rules.md
-      - conformance-cases.md
-      - formats.md
-      - vendors.md
-      - supported.md
-      - tested-backends.md
-      - performance.md
-      - changelog.md
-  - How it works:
-      - architecture.md
-      - engines.md
-      - thread-engine.md
-      - fallbacks.md
-      - contributing.md
+# There is no `nav`: the hooks take the menu from the README's table of pages.

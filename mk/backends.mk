@@ -1,5 +1,12 @@
 # gloo over TLS, MPI and UCC. Each needs an environment of its own, so none is part of `make test`.
-# docs/tested-backends.md says what they need, and why two of them end with an error.
+# Each runs its file in tests/backends/ and then `everyrank conform`, whose tables go to build/conform/.
+# The TLS and MPI targets end with an error, since the suite finds the faults that docs/conformance.md lists.
+#
+#   conform-tls  needs openssl and libssl.so (Debian's libssl-dev). BASE_PYTHON makes its environment.
+#   conform-mpi  needs root, debootstrap, unshare and 1.5 GB. DEBIAN_MIRROR says where Debian comes from.
+#   conform-ucc  needs a C++ compiler, and micromamba (or CONDA) unless UCC_HOME names an installed UCC.
+#
+# CONFORM_ARGS adds options. The manual's totals for MPI are with "--timeout 12".
 
 ENVS := $(CURDIR)/.envs
 BASE_PYTHON ?= python3

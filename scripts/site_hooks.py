@@ -11,6 +11,18 @@ AT_THE_ROOT = {"README.md": "index.md", "CHANGELOG.md": "changelog.md", "CONTRIB
 LINK = re.compile(r"(?ms)^```.*?^```|`[^`\n]*`|\]\((?!https?:|#)(?P<target>[^)#]+)")
 
 
+def on_config(config):
+    """Makes the menu from the README's table of pages."""
+    manual = (ROOT / "README.md").read_text().partition("\n## Manual\n")[2]
+    linked = [match["target"] for match in LINK.finditer(manual) if match["target"]]
+    config.nav = [{"Overview": "index.md"}, *(page_name(path) for path in linked if path.endswith(".md"))]
+    return config
+
+
+def page_name(path):
+    return AT_THE_ROOT.get(path, path.removeprefix("docs/"))
+
+
 def on_files(files, config):
     """Adds the pages at the root, and a page for each example or benchmark that some page links to."""
     pages = {file.src_uri: ROOT / "docs" / file.src_uri for file in files.documentation_pages()}
@@ -22,7 +34,7 @@ def on_files(files, config):
             return match[0]
         path = (page.parent / match["target"]).resolve(strict=True).relative_to(ROOT).as_posix()
         if path.startswith("docs/") or path in AT_THE_ROOT:
-            return "](" + AT_THE_ROOT.get(path, path.removeprefix("docs/"))
+            return "](" + page_name(path)
         sources.add(path)
         return f"](source/{path}.md"
 

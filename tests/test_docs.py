@@ -34,7 +34,7 @@ def test_the_architecture_page_lists_the_declared_layers():
     assert re.findall(r"(?m)^\| `(\w+)` \|", (ROOT / "docs" / "architecture.md").read_text()) == packages
 
 
-def test_each_fallback_names_a_test_that_exists():
-    cited = re.findall(r"(?m)`([\w/]+\.py)(?:::(\w+))?` \|$", (ROOT / "docs" / "fallbacks.md").read_text())
-    assert cited
-    assert [name for file, name in cited if f"def {name}" not in (ROOT / "tests" / file).read_text()] == []
+def test_the_manual_is_short():
+    pages = [page.read_text() for page in (ROOT / "docs").rglob("*.md")]
+    assert len(pages) <= 26
+    assert sum(len(page.split()) for page in pages) <= 26_000
