@@ -59,7 +59,16 @@ def flatten(value: Any) -> list[torch.Tensor]:
     return [tensor for inner in value for tensor in inner] if value and isinstance(value[0], list) else value
 
 
-def describe(operator: Operator, arguments: dict[str, Any], group: Group, timeout: float, site: Site) -> Call:
+def describe(
+    operator: Operator,
+    arguments: dict[str, Any],
+    group: Group,
+    timeout: float,
+    site: Site,
+    *,
+    in_memory: bool = False,
+) -> Call:
+    """`in_memory` is for the thread engine's stand-in for gloo, which gets every layout right."""
     pieces = flatten(arguments.get(operator.pieces, []))
     others = flatten(arguments.get(operator.others, []))
     place = next((arguments[name] for name in ("root_rank", "src", "dst") if name in arguments), None)
@@ -69,7 +78,7 @@ def describe(operator: Operator, arguments: dict[str, Any], group: Group, timeou
         operator.op,
         group,
         site,
-        dtype=_dtype(pieces[0]) if pieces else "",
+        dtype="+".join(dict.fromkeys(map(_dtype, pieces))),
         shapes=tuple(tuple(tensor.shape) for tensor in pieces),
         counts=tuple(tensor.numel() for tensor in pieces),
         peer=group.members[place] if place is not None and 0 <= place < len(group.members) else place,
@@ -85,7 +94,8 @@ def describe(operator: Operator, arguments: dict[str, Any], group: Group, timeou
         counts = tuple(tensor.numel() for tensor in others)
         if len(set(counts)) > 1:  # NCCL takes a list of unequal tensors, one for each rank.
             call = call._replace(counts=counts)
-    if group.backend == "gloo" and len(group.members) > 1 and pieces and pieces[0].device.type == "cpu":
+    on_gloo = group.backend == "gloo" and not in_memory
+    if on_gloo and len(group.members) > 1 and pieces and pieces[0].device.type == "cpu":
         call = _with_layout(call, operator, pieces, others)
     return call
 

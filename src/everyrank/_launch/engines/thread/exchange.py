@@ -58,8 +58,8 @@ class MatchedCalls:
                 self.problem = RuntimeError, f"The in-memory backend cannot do this {part.call.op}: {error}"
 
     def _compute(self) -> list[Callable[[int], Tensor]]:
-        first = self.parts[0].request
-        root = 0 if first.op == "send" else first.peer or 0
+        first = self.parts[0].call
+        root = 0 if first.op == "send" else self.parts[0].request.peer or 0
         columns = zip(*(part.request.shares for part in self.parts), strict=True)
         return [data_movement.compute(first.op, first.reduce, root, shares) for shares in columns]
 
@@ -110,9 +110,9 @@ class Exchange:
 
     def post(self, part: CallPart, rng: random.Random | None) -> MatchedCalls | None:
         """Returns the match that this call completes, if it does."""
-        if part.request.op == "send":
+        if part.call.op == "send":
             return self._send(part)
-        if part.request.op == "recv":
+        if part.call.op == "recv":
             return self._receive(part, rng)
         index = self._made.get(part.place, 0)
         self._made[part.place] = index + 1
@@ -125,11 +125,11 @@ class Exchange:
 
     def withdraw(self, part: CallPart) -> None:
         """A send or a receive that has timed out must not be given a partner later."""
-        request = part.request
-        if request.op == "recv" and part in (asked := self._receives.get((part.place, request.tag), [])):
+        call, peer = part.call, part.request.peer
+        if call.op == "recv" and part in (asked := self._receives.get((part.place, call.tag), [])):
             asked.remove(part)
-        elif request.op == "send" and request.peer is not None:
-            offers = self._sends.get((request.peer, request.tag), {})
+        elif call.op == "send" and peer is not None:
+            offers = self._sends.get((peer, call.tag), {})
             if part in offers.get(part.place, ()):
                 offers[part.place].remove(part)
                 if not offers[part.place]:
@@ -142,7 +142,7 @@ class Exchange:
 
     def _send(self, send: CallPart) -> MatchedCalls | None:
         assert send.request.peer is not None
-        address = send.request.peer, send.request.tag
+        address = send.request.peer, send.call.tag
         receives = self._receives.get(address, [])
         for at, receive in enumerate(receives):
             if receive.request.peer in (None, send.place):
@@ -151,7 +151,7 @@ class Exchange:
         return None
 
     def _receive(self, receive: CallPart, rng: random.Random | None) -> MatchedCalls | None:
-        address, sender = (receive.place, receive.request.tag), receive.request.peer
+        address, sender = (receive.place, receive.call.tag), receive.request.peer
         offers = self._sends.get(address, {})
         if sender is None and offers:
             sender = rng.choice(list(offers)) if rng else next(iter(offers))

@@ -24,7 +24,7 @@ from everyrank._launch.engines.thread.exchange import Exchange
 from everyrank._launch.engines.thread.memory_operators import READERS, Place, Request
 from everyrank._launch.engines.thread.work import MemoryWork
 from everyrank._launch.engines.thread.world import current_rank
-from everyrank._rules.checker.calls import Call
+from everyrank._rank.tap.arguments import OPERATORS, Operator, describe
 
 _libraries: list[object] = []
 
@@ -68,10 +68,10 @@ def install() -> None:
             if (op := torch_dispatcher.operator("c10d", name)) is None:
                 continue
             for key in ("CPU", "SparseCPU") if name == "allreduce_" else ("CPU",):
-                library.impl(name, _kernel(op, read), key)
+                library.impl(name, _kernel(op, OPERATORS[name], read), key)
 
 
-def _kernel(op: Any, read: Callable[..., Request]) -> Callable[..., object]:
+def _kernel(op: Any, operator: Operator, read: Callable[..., Request]) -> Callable[..., object]:
     names = torch_dispatcher.argument_names(op)
     at, reduces = names.index("process_group"), "reduce_op" in names
     results = torch_threads.result_count(op)
@@ -84,50 +84,29 @@ def _kernel(op: Any, read: Callable[..., Request]) -> Callable[..., object]:
                 f"The thread engine has only its own stand-in for gloo, and this group is {group.name()!r}. "
                 "Use another engine."
             )
+        named = dict(zip(names, arguments, strict=False), reduce_op=None)
         rest = list(arguments[at + 1 :])
         if reduces:
             number = torch_dispatcher.reduce_op_number(rest[0], None)
-            rest[0] = torch_dispatcher.reduce_op_name(group.reduce_op if number is None else number)
-        request = read(*arguments[:at], group.place, *rest)
+            named["reduce_op"] = number = group.reduce_op if number is None else number
+            rest[0] = torch_dispatcher.reduce_op_name(number)
+        started = _start(group, read(*arguments[:at], group.place, *rest), operator, named)
         if not results:
             # Only monitored_barrier, which waits by itself.
-            _start(group, request, arguments[at + 2] / 1000).wait()
+            started.wait()
             return None
-        work = _start(group, request, group.timeout_seconds).boxed()
+        work = started.boxed()
         return work if results == 1 else (arguments[0], work)
 
     return kernel
 
 
-def _start(group: MemoryGroup, request: Request, timeout: float) -> MemoryWork:
+def _start(group: MemoryGroup, request: Request, operator: Operator, named: dict[str, Any]) -> MemoryWork:
     rank, exchange = current_rank(), group.exchange
     if exchange is None:
         raise UsageError("On the thread engine, make groups with init_process_group() or new_group().")
     site, started = rank.world.sites.here()
-    shown = request.shown
-    sends: tuple[int, ...] = ()
-    receives: tuple[int, ...] = ()
-    counts = tuple([tensor.numel() for tensor in shown])
-    if request.op == "all_to_all":
-        sends, receives = (tuple([tensor.numel() for tensor in side]) for side in request.shares[0])
-        counts = ()
-        if len({*sends, *receives}) == 1:
-            sends = receives = sends[:1]
-    call = Call(
-        request.op,
-        exchange.group,
-        site,
-        dtype="+".join(dict.fromkeys(str(tensor.dtype).removeprefix("torch.") for tensor in shown)),
-        shapes=tuple([tuple(tensor.shape) for tensor in shown]),
-        counts=counts,
-        reduce=request.reduce,
-        peer=None if request.peer is None else exchange.group.members[request.peer],
-        tag=request.tag,
-        sends=sends,
-        receives=receives,
-        nbytes=sum([tensor.numel() * tensor.element_size() for tensor in shown]),
-        timeout=timeout if timeout > 0 else math.inf,
-    )
+    call = describe(operator, named, exchange.group, group.timeout_seconds or math.inf, site, in_memory=True)
     for listener in rank.listeners:
         listener(call)
     return MemoryWork(rank, exchange, group.place.rank, request, call, started)

@@ -116,7 +116,7 @@ def _wait_for_members(
     call = _creation(exchange, world.sites.here()[0], seconds)
     number = -1 if exchange.group.default else rank.issue(call)
     if place is not None:
-        part = CallPart(rank, place, Request("new_group"), call)
+        part = CallPart(rank, place, Request(), call)
         if match := exchange.post(part, None):
             for each in match.parts:
                 if each.owner.waiting:

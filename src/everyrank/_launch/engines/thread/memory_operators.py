@@ -1,4 +1,4 @@
-"""Reads the arguments of each `c10d` operator, and refuses what no backend could carry out.
+"""Says what data each `c10d` operator moves, and refuses what no backend could carry out.
 
 Each function has its operator's name, and takes its arguments with a `Place` for the group and a name for the
 reduce op.
@@ -20,14 +20,9 @@ class Place(NamedTuple):
 
 
 class Request(NamedTuple):
-    op: str
     shares: Sequence[Share] = ()
-    shown: Sequence[Tensor] = ()
-    """The tensors whose sizes all members must agree on."""
-    reduce: str = ""
     peer: int | None = None
     """The root or the other end, as numbered in the group."""
-    tag: int = 0
 
 
 READERS: dict[str, Callable[..., Request]] = {}
@@ -59,14 +54,13 @@ def _member(rank: int, place: Place) -> int:
     return rank
 
 
-def _reducing(name: str, tensors: Sequence[Tensor]) -> str:
+def _check_reduction(name: str, tensors: Sequence[Tensor]) -> None:
     _require(name in COMBINE, f"it has no ReduceOp.{name}")
     for tensor in tensors:
         exact = not (tensor.is_floating_point() or tensor.is_complex())
         _require(exact or name[0] != "B", f"cannot use ReduceOp.{name} with {tensor.dtype}")
         _require(not exact or name != "AVG", f"cannot use ReduceOp.AVG with {tensor.dtype}")
         _require(not tensor.is_sparse or name == "SUM", "sparse tensors can only be summed")
-    return name
 
 
 def _pieces(pieces: Sequence[Tensor], like: Tensor, place: Place) -> Sequence[Tensor]:
@@ -89,34 +83,35 @@ def broadcast_(tensors: list[Tensor], place: Place, root: int, which: int, *_: o
     _require(0 <= which < len(tensors), f"invalid root tensor {which}")
     given = [_alike(tensors)[which]] if _member(root, place) == place.rank else []
     shares = [Share(given, () if given and at == which else [tensor]) for at, tensor in enumerate(tensors)]
-    return Request("broadcast", shares, tensors, peer=root)
+    return Request(shares, root)
 
 
 @_reads
 def allreduce_(tensors: list[Tensor], place: Place, op: str, *_: object) -> Request:
     shares = [Share(tensors, [tensor]) for tensor in _alike(tensors)]
-    return Request("all_reduce", shares, tensors, _reducing(op, tensors))
+    _check_reduction(op, tensors)
+    return Request(shares)
 
 
 @_reads
 def allreduce_coalesced_(tensors: list[Tensor], place: Place, op: str, *_: object) -> Request:
     shares = [Share([tensor], [tensor]) for tensor in tensors]
-    return Request("all_reduce", shares, tensors, _reducing(op, tensors))
+    _check_reduction(op, tensors)
+    return Request(shares)
 
 
 @_reads
 def reduce_(tensors: list[Tensor], place: Place, op: str, root: int, *_: object) -> Request:
     share = Share([_one(tensors)], tensors if _member(root, place) == place.rank else ())
-    return Request("reduce", [share], tensors, _reducing(op, tensors), root)
+    _check_reduction(op, tensors)
+    return Request([share], root)
 
 
 @_reads
 def allgather_(outputs: list[list[Tensor]], inputs: list[Tensor], place: Place, *_: object) -> Request:
     _require(len(outputs) == len(_alike(inputs)), "each input needs a list of outputs")
     everyone = place._replace(size=place.size * len(inputs))
-    return Request(
-        "all_gather", [Share(inputs, _pieces(each, inputs[0], everyone)) for each in outputs], inputs
-    )
+    return Request([Share(inputs, _pieces(each, inputs[0], everyone)) for each in outputs])
 
 
 @_reads
@@ -129,7 +124,7 @@ def allgather_into_tensor_coalesced_(
     outputs: list[Tensor], inputs: list[Tensor], place: Place, *_: object
 ) -> Request:
     shares = [Share([own], _whole(whole, own, place)) for whole, own in zip(outputs, inputs, strict=True)]
-    return Request("all_gather", shares, inputs)
+    return Request(shares)
 
 
 @_reads
@@ -140,7 +135,7 @@ def allgather_coalesced_(
     shares = [
         Share([own], _pieces([each[at] for each in lists], own, place)) for at, own in enumerate(inputs)
     ]
-    return Request("all_gather", shares, inputs)
+    return Request(shares)
 
 
 @_reads
@@ -148,13 +143,13 @@ def gather_(
     outputs: list[list[Tensor]], inputs: list[Tensor], place: Place, root: int, *_: object
 ) -> Request:
     taken = _pieces(_one(outputs), _one(inputs), place) if _member(root, place) == place.rank else ()
-    return Request("gather", [Share(inputs, taken)], inputs, peer=root)
+    return Request([Share(inputs, taken)], root)
 
 
 @_reads
 def gather_into_tensor_(output: Tensor, own: Tensor, place: Place, root: int, *_: object) -> Request:
     taken = _whole(output, own, place) if _member(root, place) == place.rank else ()
-    return Request("gather", [Share([own], taken)], [own], peer=root)
+    return Request([Share([own], taken)], root)
 
 
 @_reads
@@ -162,7 +157,7 @@ def scatter_(
     outputs: list[Tensor], inputs: list[list[Tensor]], place: Place, root: int, *_: object
 ) -> Request:
     given = _pieces(_one(inputs), _one(outputs), place) if _member(root, place) == place.rank else ()
-    return Request("scatter", [Share(given, outputs)], outputs, peer=root)
+    return Request([Share(given, outputs)], root)
 
 
 @_reads
@@ -170,7 +165,8 @@ def reduce_scatter_(
     outputs: list[Tensor], inputs: list[list[Tensor]], place: Place, op: str, *_: object
 ) -> Request:
     share = Share(_pieces(_one(inputs), _one(outputs), place), outputs)
-    return Request("reduce_scatter", [share], outputs, _reducing(op, outputs))
+    _check_reduction(op, outputs)
+    return Request([share])
 
 
 @_reads
@@ -183,22 +179,22 @@ def reduce_scatter_tensor_coalesced_(
     outputs: list[Tensor], inputs: list[Tensor], place: Place, op: str, *_: object
 ) -> Request:
     shares = [Share(_whole(whole, own, place), [own]) for own, whole in zip(outputs, inputs, strict=True)]
-    return Request("reduce_scatter", shares, outputs, _reducing(op, outputs))
+    _check_reduction(op, outputs)
+    return Request(shares)
 
 
 @_reads
 def alltoall_(outputs: list[Tensor], inputs: list[Tensor], place: Place, *_: object) -> Request:
     _require(len(outputs) == len(inputs) == place.size, f"each list needs {place.size} tensors")
     _require(len({tensor.dtype for tensor in (*outputs, *inputs)}) == 1, "the tensors need one dtype")
-    return Request("all_to_all", [Share(inputs, outputs)], inputs)
+    return Request([Share(inputs, outputs)])
 
 
 @_reads
 def alltoall_base_(
     output: Tensor, given: Tensor, place: Place, output_splits: list[int], input_splits: list[int], *_: object
 ) -> Request:
-    request = alltoall_(_split(output, output_splits, place), _split(given, input_splits, place), place)
-    return request._replace(shown=[given])
+    return alltoall_(_split(output, output_splits, place), _split(given, input_splits, place), place)
 
 
 def _split(tensor: Tensor, lengths: list[int], place: Place) -> list[Tensor]:
@@ -213,17 +209,17 @@ def _split(tensor: Tensor, lengths: list[int], place: Place) -> list[Tensor]:
 
 @_reads
 def barrier(tensor: Tensor, place: Place, *_: object) -> Request:
-    return Request("barrier")
+    return Request()
 
 
 @_reads
 def monitored_barrier_(tensor: Tensor, place: Place, *_: object) -> Request:
-    return Request("monitored_barrier", peer=0)
+    return Request()
 
 
 @_reads
 def send(tensors: list[Tensor], place: Place, peer: int, tag: int) -> Request:
-    return Request("send", [Share(inputs=[_one(tensors)])], tensors, peer=_member(peer, place), tag=tag)
+    return Request([Share(inputs=[_one(tensors)])], _member(peer, place))
 
 
 @_reads
@@ -233,4 +229,4 @@ def recv_(tensors: list[Tensor], place: Place, peer: int, tag: int) -> Request:
 
 @_reads
 def recv_any_source_(tensors: list[Tensor], place: Place, tag: int) -> Request:
-    return Request("recv", [Share(outputs=[_one(tensors)])], tensors, tag=tag)
+    return Request([Share(outputs=[_one(tensors)])])
