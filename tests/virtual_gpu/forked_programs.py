@@ -131,6 +131,14 @@ def test_visible_devices(visible, count):
         torch.ones(1, device=f"cuda:{count}")
 
 
+@pytest.mark.parametrize(("model", "major", "gib"), [(None, 8, 80), ("h100", 9, 79), ("h200", 9, 139)])
+@forked
+def test_models(model, major, gib):
+    virtual_gpu.install(1, None, model)
+    assert (torch.cuda.get_device_capability(), torch.cuda.mem_get_info()[1] >> 30) == ((major, 0), gib)
+    assert f"virtual {(model or 'a100').upper()}" in torch.cuda.get_device_name()
+
+
 @forked
 def test_the_real_driver_is_out_of_reach():
     virtual_gpu.install(1)

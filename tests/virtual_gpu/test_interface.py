@@ -227,6 +227,13 @@ def test_a_process_that_has_them_gives_them_to_its_worlds(monkeypatch):
         make_spec(2)
 
 
+def test_a_model_brings_its_memory_unless_one_is_given(monkeypatch):
+    for name, value in VirtualHardware(2).variables().items():
+        monkeypatch.setenv(name, value)
+    assert str(make_spec(2, virtual_gpu_model="h200").virtual) == "2 virtual H200s of 143155 MiB"
+    assert make_spec(2, virtual_gpu_model="h200", virtual_gpu_memory=512).virtual.capacity == 512
+
+
 @pytest.mark.parametrize(
     ("given", "size"), [("2GiB", 2 << 30), ("1.5 kb", 1500), ("500MB", 500_000_000), ("7", 7), (9, 9)]
 )
@@ -245,6 +252,8 @@ def test_sizes(given, size):
         ({"virtual_gpus": 1}, "needs 2 cuda devices, found 1 virtual. Raise virtual_gpus"),
         ({"virtual_gpus": 2, "engine": "thread"}, "need ranks that are processes"),
         ({"virtual_gpu_memory": "1GiB"}, "Ask for them too"),
+        ({"virtual_gpu_model": "h100"}, "Ask for them too"),
+        ({"virtual_gpus": 2, "virtual_gpu_model": "H10"}, "model of GPU 'H10'"),
     ],
 )
 def test_what_makes_no_sense_is_refused(keywords, words):

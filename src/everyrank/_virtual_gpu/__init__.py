@@ -69,7 +69,7 @@ def begin_rank(*hardware: object) -> None:
         for part in (runtime, memory_counts, operators, extensions, refusals, compiling, placement, nccl):
             part.install()
     _hardware = wanted
-    runtime.reset(*wanted)
+    runtime.reset(wanted)
     placement.reset()
     races.reset()
 

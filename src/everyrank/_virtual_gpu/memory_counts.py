@@ -24,9 +24,9 @@ def install() -> None:
         _accelerator_isAllocatorInitialized=torch.cuda.is_initialized,
         _accelerator_getMemoryInfo=torch.cuda.mem_get_info,
         _cuda_getAllocatorBackend=lambda: "native",
-        _cuda_getMemoryFraction=lambda index: _usage(index)[-1] / runtime.total_memory(),
+        _cuda_getMemoryFraction=lambda index: _usage(index)[-1] / runtime.hardware().capacity,
         _cuda_setMemoryFraction=lambda fraction, index: library.everyrank_limit_memory(
-            _existing(index), int(fraction * runtime.total_memory())
+            _existing(index), int(fraction * runtime.hardware().capacity)
         ),
     )
     # Freed memory goes straight back to the system, so there is no cache to empty or to tune.

@@ -16,47 +16,22 @@ from typing import Any
 
 import torch
 
+from everyrank._core.model.virtual_hardware import VirtualHardware
 from everyrank._virtual_gpu import data_parallel, native, placement, streams
+from everyrank._virtual_gpu.properties import DeviceProperties
 
 # A CPU build has None, which libraries that find a GPU do not expect.
 _CUDA_VERSION = "12.8"
 
 
-@dataclass(frozen=True)
-class DeviceProperties:
-    """Those of an A100, which has bfloat16 and TF32 and lacks float8."""
-
-    total_memory: int
-    uuid: uuid.UUID
-    pci_bus_id: int
-    name: str = "everyrank virtual GPU"
-    gcnArchName: str = "everyrank virtual GPU"
-    major: int = 8
-    minor: int = 0
-    multi_processor_count: int = 108
-    max_threads_per_multi_processor: int = 2048
-    max_threads_per_block: int = 1024
-    regs_per_multiprocessor: int = 65536
-    shared_memory_per_block: int = 49152
-    shared_memory_per_block_optin: int = 166912
-    shared_memory_per_multiprocessor: int = 167936
-    L2_cache_size: int = 40 << 20
-    warp_size: int = 32
-    is_integrated: int = 0
-    is_multi_gpu_board: int = 0
-    pci_device_id: int = 0
-    pci_domain_id: int = 0
-
-
 @dataclass
 class _Node:
-    count: int = 0
-    memory: int = 0
+    hardware: VirtualHardware
     visible: list[int] | None = None
     """Fixed when the driver starts, as CUDA fixes it."""
 
 
-_node = _Node()
+_node = _Node(VirtualHardware(0))
 _cuda: Any = torch.cuda
 
 
@@ -70,13 +45,13 @@ def physical_index(index: int) -> int:
     return _visible()[index]
 
 
-def total_memory() -> int:
-    return _node.memory
+def hardware() -> VirtualHardware:
+    return _node.hardware
 
 
-def reset(count: int, memory: int) -> None:
-    _node.count, _node.memory, _node.visible = count, memory, None
-    native.library().everyrank_reset(len(_visible()), memory)
+def reset(wanted: VirtualHardware) -> None:
+    _node.hardware, _node.visible = wanted, None
+    native.library().everyrank_reset(len(_visible()), wanted.capacity)
     if _cuda._initialized:
         # These have run, and torch would run them again.
         _cuda._queued_calls.clear()
@@ -98,7 +73,7 @@ def install() -> None:
         _cuda_exchangeDevice=_exchange_device,
         _cuda_maybeExchangeDevice=_maybe_exchange_device,
         _cuda_synchronize=_synchronize,
-        _cuda_getArchFlags=lambda: "sm_80",
+        _cuda_getArchFlags=lambda: "sm_80 sm_90",
         _cuda_getCompiledVersion=_compiled_version,
         _cuda_canDeviceAccessPeer=lambda one, other: one != other,
         _cuda_hasPrimaryContext=lambda index: _cuda.is_initialized(),
@@ -126,6 +101,14 @@ def install() -> None:
         _CudaDeviceProperties=DeviceProperties,
         _cudart=_Cudart(),
     )
+    # There is no cuFFT, and so no plan to cache.
+    for name in (
+        "get_plan_cache_size",
+        "get_plan_cache_max_size",
+        "set_plan_cache_max_size",
+        "clear_plan_cache",
+    ):
+        setattr(torch, f"_cufft_{name}", lambda *arguments: 0)
     vars(torch._C._distributed_c10d).update(_hash_tensors=_hash_tensors)
     _cuda.graphs._cuda_isCurrentStreamCapturing = torch._C._cuda_isCurrentStreamCapturing
     # DataParallel then adds gradients by copying them.
@@ -155,11 +138,11 @@ def _visible() -> list[int]:
     if _node.visible is not None:
         return _node.visible
     # CUDA stops at the first entry that names no GPU.
-    visible = []
+    visible, count = [], _node.hardware.gpus
     for entry in _cuda._parse_visible_devices():
         if isinstance(entry, str):
-            entry = next((i for i in range(_node.count) if f"GPU-{_uuid(i)}".startswith(entry)), _node.count)
-        if entry >= _node.count:
+            entry = next((i for i in range(count) if f"GPU-{_uuid(i)}".startswith(entry)), count)
+        if entry >= count:
             break
         visible.append(entry)
     return visible
@@ -236,14 +219,14 @@ def _hash_tensors(tensors: list[torch.Tensor]) -> int:
 
 
 def _properties(index: int) -> DeviceProperties:
-    return DeviceProperties(_node.memory, _uuid(physical_index(index)), physical_index(index))
+    return DeviceProperties(_node.hardware, physical_index(index), _uuid(physical_index(index)))
 
 
 class _Cudart:
     cudaError = types.SimpleNamespace(success=0)
 
     def cudaMemGetInfo(self, index: int) -> tuple[int, int]:
-        return _node.memory - _cuda.memory_allocated(index), _node.memory
+        return _node.hardware.capacity - _cuda.memory_reserved(index), _node.hardware.capacity
 
     def cudaProfilerStart(self) -> int:
         return 0

@@ -8,6 +8,7 @@ from enum import Flag, auto
 from typing import Any, NamedTuple
 
 from everyrank._core.model import option_kinds as kinds
+from everyrank._core.model.cards import CARDS
 from everyrank._core.model.engines import ENGINES
 from everyrank._core.model.errors import UsageError
 from everyrank._core.model.names import unknown
@@ -197,8 +198,15 @@ _TABLE = (
         "virtual_gpu_memory",
         kinds.BYTES,
         At.EVERYWHERE,
-        "the memory of each virtual GPU, such as 2GiB or 500MB",
-        default="80GiB",
+        "the memory of each virtual GPU, such as 2GiB or 500MB, if not its model's",
+        whole_process=True,
+    ),
+    Option(
+        "virtual_gpu_model",
+        kinds.one_of("model of GPU", CARDS),
+        At.EVERYWHERE,
+        f"the card that a virtual GPU stands for: {', '.join(CARDS)}",
+        default="a100",
         whole_process=True,
     ),
     # Forking.

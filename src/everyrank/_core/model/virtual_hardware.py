@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from everyrank._core.model.cards import CARDS, Card
 from everyrank._core.model.option_kinds import UNITS
 from everyrank._core.model.options import OPTIONS, default_of
 from everyrank._core.model.variables import VIRTUAL_GPUS
@@ -14,8 +15,17 @@ class VirtualHardware(NamedTuple):
     """Each field is an option: `virtual_gpus`, and then `virtual_gpu_` with the field's name."""
 
     gpus: int
-    memory: int = default_of("virtual_gpu_memory")
-    """The bytes of each."""
+    memory: int | None = None
+    """The bytes of each, if they are not the card's."""
+    model: str = default_of("virtual_gpu_model")
+
+    @property
+    def card(self) -> Card:
+        return CARDS[self.model]
+
+    @property
+    def capacity(self) -> int:
+        return self.memory or self.card.memory
 
     @classmethod
     def checked(cls, *values: object) -> VirtualHardware:
@@ -48,9 +58,10 @@ class VirtualHardware(NamedTuple):
         return {_variable(name): "" if value is None else str(value) for name, value in named}
 
     def __str__(self) -> str:
-        unit = next(unit for unit in ("GiB", "MiB", "KiB", "B") if self.memory % UNITS[unit.lower()] == 0)
-        gpus = "1 virtual GPU" if self.gpus == 1 else f"{self.gpus} virtual GPUs"
-        return f"{gpus} of {self.memory // UNITS[unit.lower()]} {unit}"
+        unit = next(unit for unit in ("GiB", "MiB", "KiB", "B") if self.capacity % UNITS[unit.lower()] == 0)
+        kind = "GPU" if self.model == default_of("virtual_gpu_model") else self.card.model
+        gpus = f"1 virtual {kind}" if self.gpus == 1 else f"{self.gpus} virtual {kind}s"
+        return f"{gpus} of {self.capacity // UNITS[unit.lower()]} {unit}"
 
 
 HARDWARE_OPTIONS = ("virtual_gpus", *(f"virtual_gpu_{field}" for field in VirtualHardware._fields[1:]))

@@ -29,3 +29,4 @@ class Keywords(TypedDict, total=False):
     schedule: int | None
     virtual_gpus: int | None
     virtual_gpu_memory: int | str | None
+    virtual_gpu_model: str | None
