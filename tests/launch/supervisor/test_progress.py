@@ -46,7 +46,8 @@ def test_a_gate_opens_once_and_for_all():
     assert arrive(progress, Stage.CALL, 1041, 0) == [0, 1] and all(record.ran for record in progress.records)
     arrive(progress, Stage.TEARDOWN, 1043, waits=False)
     arrive(progress, Stage.DESTROY, 1044)
-    assert progress.body == [1041, 1043] and not any(record.tidy for record in progress.records)
+    assert (progress.body.began, progress.body.left) == (1041, 1043)
+    assert not any(record.tidy for record in progress.records)
 
 
 def test_nobody_waits_for_a_rank_that_is_out():
@@ -61,7 +62,7 @@ def test_after_trouble_no_body_starts():
     hear(progress, raised(1), 1002)
     assert numbers(progress.passing(1002)) == [0] and not progress.healthy and not progress.records[0].ran
     arrive(progress, Stage.TEARDOWN, 1003, 0)
-    assert progress.body == []
+    assert progress.body is None
 
 
 def test_imports_do_not_count_against_the_timeout():
@@ -102,7 +103,7 @@ def test_a_restarted_rank_leaves_the_deadline_alone():
     progress.extend(459)
     arrive(progress, Stage.RENDEZVOUS, 1011, 0)
     arrive(progress, Stage.CALL, 1012, 0)
-    assert progress.next_alarm == 1510 and progress.body[0] == 1002
+    assert progress.next_alarm == 1510 and progress.body.began == 1002
 
 
 def test_the_deadline_moves_until_the_stop():

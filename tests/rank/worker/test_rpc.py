@@ -4,12 +4,13 @@ import pytest
 from support.project import Project
 
 TESTS = """
-import os, signal, threading, time
+import os, signal, sys, threading, time, traceback
 import pytest
 from torch.distributed import rpc
 
 pytestmark = pytest.mark.ranks(2, timeout=200)
 STATE = {}
+BODY_ENDED = threading.Event()
 
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
@@ -20,7 +21,18 @@ def fail():
 def forever():
     threading.Event().wait()
 
-def read():
+def wait_until_in(function):
+    def running():
+        stacks = [traceback.walk_stack(top) for top in sys._current_frames().values()]
+        return {frame.f_code.co_name for stack in stacks for frame, _ in stack}
+
+    while function not in running():
+        time.sleep(0.01)
+
+def read_after_the_body():
+    BODY_ENDED.wait()
+    # The rank has gone as far as it can without the supervisor's answer.
+    wait_until_in("ask")
     return STATE["value"]
 
 @pytest.fixture
@@ -33,13 +45,13 @@ def state(ranks_rpc):
 def dies_in_teardown(world, ranks_rpc):
     yield
     if world.rank == 1:
-        time.sleep(0.2)
+        rpc.rpc_sync("worker0", wait_until_in, args=("shutdown",))
         die()
 
 def test_fixtures_last_while_peers_call(world, ranks_rpc, state):
     if world.rank == 0:
-        time.sleep(0.5)
-        assert rpc.rpc_sync("worker1", read) == 7
+        assert rpc.rpc_sync("worker1", read_after_the_body) == 7
+    BODY_ENDED.set()
 
 def test_worker_fails(world, ranks_rpc):
     assert world.rank == 0, "the worker's own failure"

@@ -2,12 +2,14 @@
 
 import os
 import re
-import time
+import threading
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
 from support.mistakes import MISTAKES
+from support.project import wait_for
 from support.scripted_calls import CALL_CODES
 from torch.nn.parallel import DistributedDataParallel as DDP
 
@@ -53,11 +55,25 @@ def test_a_warning_does_not_fail_by_default():
 
 
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="freeing a gloo group that is at work can deadlock")
-def test_a_rank_that_has_finished_still_serves_the_call_that_it_left_in_flight():
+def test_a_rank_that_has_finished_still_serves_the_call_that_it_left_in_flight(tmp_path):
+    leaving = tmp_path / "leaving"
+
     def program(world):
+        pids = [os.getpid()]
+        dist.broadcast_object_list(pids, src=0)
+        if world.rank == 0:
+            destroy = dist.destroy_process_group
+
+            def announce_and_destroy():
+                leaving.touch()
+                destroy()
+
+            dist.destroy_process_group = announce_and_destroy
+        else:
+            # Rank 0 has stopped waiting for its peers, and has gone as far as it will.
+            first = psutil.Process(pids[0])
+            assert wait_for(lambda: leaving.exists() and first.status() != psutil.STATUS_RUNNING)
         total = torch.ones(1)
-        # Longer than a finished rank waits for its peers.
-        time.sleep(1.5 * world.rank)
         dist.all_reduce(total, async_op=world.rank == 0)
         return total.item()
 
@@ -69,22 +85,27 @@ def test_a_stopped_rank_is_not_blamed_for_the_handles_that_it_held():
         other = dist.new_group()
         for work in [dist.all_reduce(torch.ones(1), group=other, async_op=True) for _ in range(3)]:
             dist.all_reduce(torch.ones(1), dist.ReduceOp.MAX if world.rank else dist.ReduceOp.SUM)
-            time.sleep(600)
+            threading.Event().wait()
             work.wait()
 
     assert [finding.code for finding in failure(program).findings] == ["argument-mismatch"]
 
 
-def test_nor_is_a_rank_whose_earlier_wait_raised():
+def test_nor_is_a_rank_whose_earlier_wait_raised(tmp_path):
+    started = tmp_path / "started"
+
     def program(world):
         dist.barrier()
         if world.rank:
-            time.sleep(0.2)
+            assert wait_for(started.exists)
             os._exit(3)
-        for work in [dist.all_reduce(torch.ones(1), async_op=True) for _ in range(3)]:
+        works = [dist.all_reduce(torch.ones(1), async_op=True) for _ in range(3)]
+        started.touch()
+        for work in works:
             work.wait()
 
-    assert not failure(program).findings
+    error = failure(program)
+    assert error.outcomes[1].exit_code == 3 and not error.findings
 
 
 @pytest.mark.parametrize("options", [{"ignore": ["argument-mismatch"]}, {"check": "off"}])
@@ -152,11 +173,9 @@ def test_a_connection_that_a_finished_rank_closed_is_explained(name):
 
 def test_what_cannot_be_proved_times_out_with_the_last_calls():
     def program(world):
-        import time
-
         dist.barrier()
         if world.rank == 1:
-            time.sleep(600)
+            threading.Event().wait()
         dist.all_reduce(torch.ones(1))
 
     error = failure(program, timeout=5)

@@ -181,7 +181,8 @@ def slow_modules(own_seconds: Iterable[Mapping[str, float]]) -> dict[str, float]
     times: dict[str, list[float]] = defaultdict(list)
     for process in own_seconds:
         for name, seconds in process.items():
-            times[name] += [seconds] * (seconds >= _SLOW_OWN_SECONDS)
+            if seconds >= _SLOW_OWN_SECONDS:
+                times[name].append(seconds)
     return {name: min(slow) for name, slow in times.items() if len(slow) > 1}
 
 

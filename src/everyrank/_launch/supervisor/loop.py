@@ -24,7 +24,7 @@ from everyrank._launch.supervisor.decision import decide
 from everyrank._launch.supervisor.listener import Listener
 from everyrank._launch.supervisor.live_checker import LiveChecker
 from everyrank._launch.supervisor.policy import AFTER_FAILURE, OWN_FAULT
-from everyrank._launch.supervisor.progress import LiveRecord, Progress
+from everyrank._launch.supervisor.progress import BodyTimes, LiveRecord, Progress
 from everyrank._launch.supervisor.rank_process import RankProcess
 
 _TICK = 0.05
@@ -271,11 +271,8 @@ class _Loop:
                 oscalls.describe_exit(code, connection.process.lost_with),
                 stack_dumps.tidy(connection.take_dump()),
             )
-            # At a gate, the next stage has not begun.
-            stage = Stage((record.stage or Stage.IMPORT) - record.waiting)
-            self._trouble(
-                record, "death", Outcome(record.rank, Status.CRASHED, stage, summary, details, None, code)
-            )
+            death = Outcome(record.rank, Status.CRASHED, record.stage_begun, summary, details, exit_code=code)
+            self._trouble(record, "death", death)
         record.gone = True
         self._terminal.leave(record.rank)
         if (again := self._restarts.pop(record.rank, None)) is not None and self._progress.healthy:
@@ -339,7 +336,7 @@ class _Loop:
             key=lambda record: (record not in frozen, stack_dumps.waits_for_peers(dumps.get(record.rank, "")))
         )
         for record in stuck:
-            summary = what + ", suspended by a signal" * (record in frozen)
+            summary = f"{what}, suspended by a signal" if record in frozen else what
             self._fail(record, Status.TIMED_OUT, summary, stack_dumps.tidy(dumps.get(record.rank, "")))
         if progress.stopping:
             self._kill(progress.live())
@@ -370,12 +367,12 @@ class _Loop:
         failed = verdict.status not in (Status.PASSED, Status.SKIPPED)
         self._notes += self._checker.write_trace(self._job.name, self._listener.tell, failed=failed)
         now = self._now()
-        start, end = self._progress.body or (now, now)
+        body = self._progress.body or BodyTimes(now)
         verdict = replace(
             verdict,
             notes=(*verdict.notes, *_describe_delays(self._delays), *self._notes),
             debugged=self._terminal.had_post_mortem,
-            seconds={Stage.CALL: end - start, Stage.TEARDOWN: now - end},
+            seconds=body.seconds(now),
         )
         tidy = all(record.tidy for record in records)
         kept = bool(self._kept) and all(record.done for record in records)

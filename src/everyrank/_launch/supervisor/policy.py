@@ -111,5 +111,7 @@ class Evidence:
 
     def judge_unchecked(self) -> tuple[str, bool]:
         """What to say of a run that should have been checked and was not, and whether that fails it."""
-        flag = "strict checking" if self.strict else "--ranks-require" if self.spec.require else ""
-        return f"Checking was off{f', which {flag} forbids' if flag else ''}: {self.unchecked}.", bool(flag)
+        if self.strict or self.spec.require:
+            flag = "strict checking" if self.strict else "--ranks-require"
+            return f"Checking was off, which {flag} forbids: {self.unchecked}.", True
+        return f"Checking was off: {self.unchecked}.", False

@@ -44,14 +44,30 @@ class LiveRecord(Record):
     def in_test(self) -> bool:
         return self.stage is None or self.stage <= Stage.CALL
 
+    @property
+    def stage_begun(self) -> Stage:
+        """A rank that waits at a stage's gate is still in the stage before."""
+        if self.stage is None:
+            return Stage.IMPORT
+        return Stage(self.stage - 1) if self.waiting else self.stage
+
+
+class BodyTimes:
+    """When the body began, and when the last rank left it."""
+
+    def __init__(self, now: float) -> None:
+        self.began = self.left = now
+
+    def seconds(self, now: float) -> dict[Stage, float]:
+        return {Stage.CALL: self.left - self.began, Stage.TEARDOWN: now - self.left}
+
 
 class Progress:
     def __init__(self, size: int, timeout: float, now: float, *, pooled: bool, checked: bool) -> None:
         self.records = [LiveRecord(rank) for rank in range(size)]
         self.timeout = timeout
         self.stopping = False
-        self.body: list[float] = []
-        """When the body began, and when the last rank left it."""
+        self.body: BodyTimes | None = None
         self.to_debug: LiveRecord | None = None
         """The rank that may hold a post-mortem at the place where it was stopped."""
         self._pooled = pooled
@@ -88,7 +104,7 @@ class Progress:
         if message.stage is Stage.SETUP and not self._timing:
             self._timing, self._deadline = True, now + self.timeout
         if record.stage is Stage.CALL and self.body:
-            self.body[1] = now
+            self.body.left = now
         record.stage, record.entered = message.stage, now
         record.waiting, record.condition = message.waits, message.condition
 
@@ -114,7 +130,8 @@ class Progress:
                 if self.healthy and record.stage is Stage.RENDEZVOUS and not self._timing:
                     self._timing, self._deadline = True, now + self.timeout
                 if self.healthy and record.stage is Stage.CALL:
-                    record.ran, self.body = True, self.body or [now, now]
+                    record.ran = True
+                    self.body = self.body or BodyTimes(now)
                 yield record
 
     def _opens_early(self, record: LiveRecord, now: float) -> bool:

@@ -41,7 +41,9 @@ def describe(error: BaseException, rank: int, stage: Stage, details: str | None 
         return Outcome(rank, Status.SKIPPED, stage, _message(error), origin=_origin(error))
     details = clip(render(error) if details is None else details, _LONGEST_DETAILS)
     if isinstance(error, SystemExit):
-        code = error.code if isinstance(error.code, int) else int(error.code is not None)
+        code = 0 if error.code is None else error.code
+        if not isinstance(code, int):
+            code = 1
         summary = f"called sys.exit({error.code!r})"
         return Outcome(rank, Status.CRASHED, stage, summary, details, exit_code=code, origin=_origin(error))
     first_line = next(iter(_message(error).strip().splitlines()), "")[:_LONGEST_SUMMARY]

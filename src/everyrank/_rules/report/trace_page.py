@@ -9,7 +9,7 @@ from html import escape
 from everyrank._rules.checker import phrases
 from everyrank._rules.checker.calls import POINT_TO_POINT
 from everyrank._rules.checker.checker import Checker
-from everyrank._rules.checker.state import Op
+from everyrank._rules.checker.state import Op, RankState
 
 _BEFORE, _AFTER = 200, 30
 """The rows that are shown around the first difference."""
@@ -49,9 +49,7 @@ def render_page(name: str, lanes: Sequence[Sequence[Op]], checker: Checker) -> s
     centre = len(rows) if first is None else first
     start = max(0, centre - _BEFORE)
     shown = rows[start : centre + _AFTER]
-    endings = [
-        "failed" if r.failed else "finished" if r.finished else "stopped" for r in checker.matcher.ranks
-    ]
+    endings = [_ending(rank) for rank in checker.matcher.ranks]
 
     alike: dict[Hashable, list[int]] = {}
     for rank, ending in enumerate(endings):
@@ -127,11 +125,16 @@ def _row(row: Row, columns: list[list[int]], blamed: set[Op], *, is_first: bool)
     taken = [at for at, column in enumerate(columns) if column[0] in row]
     cells = []
     for at, column in enumerate(columns):
-        sides = ("left " if taken[0] < at <= taken[-1] else "") + (
-            "right" if taken[0] <= at < taken[-1] else ""
-        )
-        cells.append(f'<td class="{sides}">{_card(row[column[0]]) if at in taken else ""}</td>')
+        left = "left " if taken[0] < at <= taken[-1] else ""
+        right = "right" if taken[0] <= at < taken[-1] else ""
+        cells.append(f'<td class="{left}{right}">{_card(row[column[0]]) if at in taken else ""}</td>')
     return f'<tr{marks}><th scope="row">{label}</th>{"".join(cells)}</tr>\n'
+
+
+def _ending(rank: RankState) -> str:
+    if rank.failed:
+        return "failed"
+    return "finished" if rank.finished else "stopped"
 
 
 def _card(op: Op) -> str:

@@ -44,7 +44,9 @@ class Demand:
 
     def __str__(self) -> str:
         ranks = "a rank on each device" if self.size == "all" else f"a world of {self.size}"
-        return ranks + f" on {self.device}" * bool(self.device) + f" with {self.backend}" * bool(self.backend)
+        device = f" on {self.device}" if self.device else ""
+        backend = f" with {self.backend}" if self.backend else ""
+        return ranks + device + backend
 
 
 Tests = Mapping[str, Demand | None]
@@ -180,7 +182,8 @@ def _explain(config: Config, forgotten: Sequence[str], tests: Tests, device_of: 
         why = f"These need {demand}, but {'; '.join(reasons)}:"
         lines.append(f"These have a faulty marker. {demand.fault}" if demand.fault else why)
         lines += [f"  {test}" for test in ids[:_NAMED]]
-        lines += [f"  and {len(ids) - _NAMED} more"] * (len(ids) > _NAMED)
+        if len(ids) > _NAMED:
+            lines.append(f"  and {len(ids) - _NAMED} more")
     lines.append("In [tool.everyrank.ci] of pyproject.toml, add a runner or list the tests as `unplanned`.")
     return "\n".join(lines)
 

@@ -60,8 +60,11 @@ def _group_json(group: Sequence[Failure]) -> dict[str, Any]:
 
 def to_markdown(triage: Triage) -> str:
     counts = _counts(triage)
-    reasons = [_count(counts["new"], "new failure")] * bool(counts["new"])
-    reasons += ["results are missing"] * bool(triage.gaps)
+    reasons = []
+    if counts["new"]:
+        reasons.append(_count(counts["new"], "new failure"))
+    if triage.gaps:
+        reasons.append("results are missing")
     lines = [
         f"## {'Failed: ' + ', and '.join(reasons) if reasons else 'No new failures'}",
         "",
@@ -92,7 +95,8 @@ def _group(group: Sequence[Failure]) -> Iterator[str]:
     yield f"- **{_count(len(group), 'test')}**{trouble}: {headline}"
     for one in group[:_TESTS]:
         where = f" in {_code(one.job)}" if one.job else ""
-        yield f"  - {_code(one.test)}{where}" + f": {_plain(one.why)}" * bool(one.why)
+        why = f": {_plain(one.why)}" if one.why else ""
+        yield f"  - {_code(one.test)}{where}{why}"
     yield from _more(group, _TESTS, "  ")
     if cause and group[0].kind is FailureKind.NEW and (details := _details(cause.text)):
         # With a bar in front, no line can end the block or be taken for a runner's "::" command.
@@ -106,11 +110,12 @@ def _details(text: str) -> list[str]:
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def _more(entries: Sequence[object], shown: int, indent: str = "") -> list[str]:
-    return [f"{indent}- and {len(entries) - shown} more (`--json` lists all)"] * (len(entries) > shown)
+    hidden = len(entries) - shown
+    return [f"{indent}- and {hidden} more (`--json` lists all)"] if hidden > 0 else []
 
 
 def _one_line(text: str) -> str:

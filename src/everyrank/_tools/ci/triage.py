@@ -190,4 +190,5 @@ def _remarks(runs: Sequence[JUnitRun], base: Sequence[JUnitRun]) -> list[str]:
 
 
 def _some(names: Sequence[str], shown: int = 5) -> str:
-    return ", ".join(names[:shown]) + f" and {len(names) - shown} more" * (len(names) > shown)
+    listed = ", ".join(names[:shown])
+    return f"{listed} and {len(names) - shown} more" if len(names) > shown else listed

@@ -209,6 +209,6 @@ def run_cases(
 
 def run_alone(target: Target, case: Case) -> Verdict:
     """Its verdict holds each rank's traceback or stack."""
-    return _in_a_world(
-        target, "run_plainly", lambda *_: target.limit, [case] * (case.operation in OPERATIONS)
-    )
+    # The start and the end of the world are cases too, and need no operation.
+    cases = [case] if case.operation in OPERATIONS else []
+    return _in_a_world(target, "run_plainly", lambda *_: target.limit, cases)

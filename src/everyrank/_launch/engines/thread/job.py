@@ -23,6 +23,7 @@ from everyrank._core.model.spec import WorldSpec, derive_seed
 from everyrank._core.system import oscalls
 from everyrank._launch.engines.thread.messages import RankEnd, ThreadsResult
 from everyrank._launch.supervisor.policy import FOR_TEARDOWN, OWN_FAULT, THREAD_TURNS
+from everyrank._launch.supervisor.progress import BodyTimes
 from everyrank._rank import tap
 from everyrank._rank.worker import process_state, rank_locals
 from everyrank._rank.worker import world as worlds
@@ -128,12 +129,12 @@ class _ThreadRunner:
         if spec.advises and (self._trained or spec.check == "all") and not world.failed:
             world.evidence.add(not_observed(range(spec.size), ["the thread engine gives no advice"]))
         now = time.monotonic()
-        start, end = world.body or (now, now)
+        body = world.body or BodyTimes(now)
         return ThreadsResult(
             [RankEnd(rank.link.stage, rank.ran, rank.done, rank.result) for rank in world.ranks],
             world.evidence,
             world.notes,
-            {Stage.CALL: end - start, Stage.TEARDOWN: now - end},
+            body.seconds(now),
         )
 
     # In a rank's thread.

@@ -28,6 +28,7 @@ from everyrank._launch.engines.thread.messages import TURN, RankMessage, Stuck
 from everyrank._launch.engines.thread.scheduler import Scheduler
 from everyrank._launch.supervisor.live_checker import source_of
 from everyrank._launch.supervisor.policy import Event, Evidence
+from everyrank._launch.supervisor.progress import BodyTimes
 from everyrank._rank.worker.exceptions import Stopped
 from everyrank._rank.worker.link import Link
 from everyrank._rank.worker.rank_locals import RankLocals
@@ -72,11 +73,14 @@ class ThreadWorld:
         """Some rank has failed, and not merely skipped."""
         self.stopping = threading.Event()
         self.debugging = False
-        self.body: list[float] = []
-        """When the body began, and when the last rank left it."""
+        self.body: BodyTimes | None = None
         self._gate = Call("gate", Group(GATE, "gate", tuple(range(spec.size)), ""))
         self._at_gate: list[RankThread] = []
         self.ranks = [RankThread(rank, self) for rank in range(spec.size)]
+
+    @property
+    def body_began(self) -> bool:
+        return self.body is not None
 
     def review(self, rank: RankThread) -> None:
         if self.checker.undecided and self.evidence.checking and not self.stopping.is_set():
@@ -100,16 +104,16 @@ class ThreadWorld:
         number = rank.issue(self._gate)
         self._at_gate.append(rank)
         if len(self._at_gate) == len(self.ranks) and not self.troubled:
-            self.body = [time.monotonic()] * 2
+            self.body = BodyTimes(time.monotonic())
             for other in self._at_gate:
                 self.scheduler.wake(other)
             self.scheduler.give_way(rank)
         try:
-            rank.wait_until(lambda: bool(self.body) or self.troubled, [number])
+            rank.wait_until(lambda: self.body_began or self.troubled, [number])
         except Stopped:
             return False
         self.matcher.completed(rank.rank, number)
-        return bool(self.body) and not self.stopping.is_set()
+        return self.body_began and not self.stopping.is_set()
 
     def report_stuck(self, ranks: Iterable[RankThread], summary: str | None) -> None:
         late = self.stopping.is_set()
@@ -306,8 +310,8 @@ class _ThreadLink(Link):
             rank.ran = world.pass_gate(rank)
             return rank.ran
         if message.stage is Stage.TEARDOWN:
-            if rank.ran:
-                world.body[1] = time.monotonic()
+            if rank.ran and world.body:
+                world.body.left = time.monotonic()
             if message.waits:
                 world.scheduler.park(rank)
         return True

@@ -52,11 +52,11 @@ def gather(launch: Launch, joined: list[tuple[Hello, NodeLink]]) -> None:
 
 def _absence(launch: Launch, absent: set[int], joined: list[tuple[Hello, NodeLink]], refused: int) -> str:
     nodes = set(range(1, launch.nodes)) - {hello.node for hello, _ in joined if hello.serves}
-    who = (
-        f"Node{'s' * (len(nodes) > 1)} {', '.join(map(str, sorted(nodes)))}"
-        if nodes
-        else f"{len(absent)} of torchrun's {launch.processes} processes"
-    )
+    if nodes:
+        noun = "Node" if len(nodes) == 1 else "Nodes"
+        who = f"{noun} {', '.join(map(str, sorted(nodes)))}"
+    else:
+        who = f"{len(absent)} of torchrun's {launch.processes} processes"
     why = (
         f"Somebody connected with another secret: is {SECRET} the same on every node?"
         if refused

@@ -69,5 +69,9 @@ def _objection(leader: Hello, other: Hello, narrowed: bool) -> str | None:
 
 
 def _listed(title: str, names: Collection[str]) -> list[str]:
-    more = [f"... and {len(names) - _MOST_NAMED} more"] * (len(names) > _MOST_NAMED)
-    return [title, *(f"  {name}" for name in (*sorted(names)[:_MOST_NAMED], *more))] if names else []
+    if not names:
+        return []
+    lines = [title, *(f"  {name}" for name in sorted(names)[:_MOST_NAMED])]
+    if len(names) > _MOST_NAMED:
+        lines.append(f"  ... and {len(names) - _MOST_NAMED} more")
+    return lines
