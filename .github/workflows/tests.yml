@@ -28,7 +28,7 @@ jobs:
         with:
           python-version: '3.11'
       - name: Set up
-        run: make sim actionlint CONDA=conda
+        run: make sim stacks actionlint CONDA=conda
       - name: Test
         env:
           EVERYRANK_SHARD: ${{ matrix.shard }}
@@ -61,7 +61,7 @@ jobs:
         with:
           python-version: '3.11'
       - name: Set up
-        run: make sim actionlint CONDA=conda
+        run: make sim stacks actionlint CONDA=conda
       - name: Test
         env:
           EVERYRANK_SHARD: ${{ matrix.shard }}
@@ -102,7 +102,7 @@ jobs:
         with:
           python-version: '3.11'
       - name: Set up
-        run: make sim actionlint CONDA=conda
+        run: make sim stacks actionlint CONDA=conda
       - name: Test
         env:
           EVERYRANK_SHARD: ${{ matrix.shard }}
@@ -144,7 +144,7 @@ jobs:
         with:
           python-version: '3.11'
       - name: Set up
-        run: make sim actionlint CONDA=conda
+        run: make sim stacks actionlint CONDA=conda
       - uses: actions/download-artifact@v8
         with:
           pattern: results-*

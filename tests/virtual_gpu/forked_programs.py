@@ -265,28 +265,6 @@ def test_the_profiler_records_the_host_alone_and_says_so(capfd):
     assert "Failed to record" not in capfd.readouterr().err
 
 
-@forked
-def test_a_triton_kernel_is_refused_by_name(tmp_path):
-    virtual_gpu.install(1)
-    (tmp_path / "triton/runtime").mkdir(parents=True)
-    # Found only where Triton is not installed.
-    (tmp_path / "triton/runtime/jit.py").write_text(
-        "class KernelInterface:\n"
-        "    def __init__(self, fn): self.fn = fn\n"
-        "    def __getitem__(self, grid): return self.fn\n"
-        "jit = KernelInterface"
-    )
-    sys.path.append(str(tmp_path))
-    from triton.runtime.jit import jit
-
-    @jit
-    def add_one(x):
-        pass
-
-    with pytest.raises(NotImplementedError, match="The Triton kernel add_one cannot run on a virtual GPU"):
-        add_one[(1,)](torch.ones(1, device="cuda"))
-
-
 EXTENSION = """
 #include <Python.h>
 #ifdef KERNELS

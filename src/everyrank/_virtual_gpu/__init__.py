@@ -58,6 +58,7 @@ def begin_rank(*hardware: object) -> None:
         races,
         refusals,
         runtime,
+        triton_kernels,
     )
 
     if _hardware is None:
@@ -66,7 +67,17 @@ def begin_rank(*hardware: object) -> None:
                 "Virtual GPUs cannot take the place of real ones in a process that has used them, or in a "
                 "ROCm build of torch. Ask for them before CUDA is first used, with a CPU or a CUDA build."
             )
-        for part in (runtime, memory_counts, operators, extensions, refusals, compiling, placement, nccl):
+        for part in (
+            runtime,
+            memory_counts,
+            operators,
+            extensions,
+            refusals,
+            compiling,
+            placement,
+            nccl,
+            triton_kernels,
+        ):
             part.install()
     _hardware = wanted
     runtime.reset(wanted)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 
 from everyrank._core.model.errors import warn_without_raising
-from everyrank._core.system.patching import when_imported, wrap
+from everyrank._core.system.patching import wrap
 
 
 def install() -> None:
@@ -44,7 +43,6 @@ def install() -> None:
         "reduce_scatter",
     ):
         setattr(torch._C, f"_nccl_{name}", _refusing(f"torch.cuda.nccl.{name}"))
-    when_imported("triton.runtime.jit", lambda jit: wrap(jit.KernelInterface, "__getitem__", _refuse_triton))
     wrap(torch.autograd.profiler.profile, "__init__", _profile_the_host)
     for method in ("send", "recv", "recv_anysource"):
         wrap(torch.distributed.ProcessGroup, method, functools.partial(_refuse_on_gloo, method))
@@ -86,15 +84,3 @@ def _refuse_on_gloo(method: str, plain: Any) -> Any:
 def _is_gloo(group: Any, device: torch.device) -> bool:
     served = any(each.type == device.type for each in group._device_types)
     return served and group._get_backend(device).name() == "gloo"
-
-
-def _refuse_triton(plain: Any) -> Any:
-    def launcher(kernel: Any, grid: object) -> Any:
-        # Triton's interpreter computes on the host.
-        if os.environ.get("TRITON_INTERPRET") == "1":
-            return plain(kernel, grid)
-        while not hasattr(kernel, "__name__"):
-            kernel = kernel.fn
-        return _refusing(f"The Triton kernel {kernel.__name__}")
-
-    return launcher

@@ -1,0 +1,28 @@
+"""Runs the programs in stacks/, which use other projects' libraries on virtual GPUs."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from support.project import Project
+
+from everyrank import _virtual_gpu as virtual_gpu
+from everyrank._core.model.virtual_hardware import VirtualHardware
+
+LIBRARIES = Path(sys.prefix, "stacks")
+needs_libraries = pytest.mark.skipif(not LIBRARIES.exists(), reason="needs `make stacks`")
+
+
+def run_programs(folder, name, hardware, *path):
+    virtual_gpu.build.ensure_built()
+    shutil.copy(Path(__file__).with_name("stacks") / name, folder)
+    environ = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, path))}
+    run = Project(folder).pytest(name, "--tb=short", **virtual_gpu.child_environment(hardware, environ))
+    assert run.code == 0 and {case.outcome for case in run.cases.values()} == {"passed"}, run.output
+
+
+@needs_libraries
+def test_triton(tmp_path):
+    run_programs(tmp_path, "triton_programs.py", VirtualHardware(2), LIBRARIES)
