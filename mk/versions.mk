@@ -2,7 +2,8 @@
 
 CONDA ?= micromamba
 oldest_CONDA := python=3.10 'pytorch=2.6.0=cpu_generic*' pybind11=2.13
-oldest_PIP := 'pytest==8.0.*'
+# Every other dependency, at the minimum that it is declared with.
+oldest_PIP := $(shell sed -n '/^dependencies/,/^]/{/"torch/d;s/^ *"\([a-z0-9_-]*\)>=\([0-9.]*\).*/\1==\2/p}' pyproject.toml)
 newest_CONDA := python=3.13 'pytorch=2.14.1=cpu_*'
 newest_PIP := pytest
 # conda-forge has no later torch for the newest Python.

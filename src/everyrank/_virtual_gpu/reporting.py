@@ -15,12 +15,19 @@ from everyrank._core.system import frames
 __tracebackhide__ = True
 
 _reporter: Callable[[Finding], object] | None = None
+_witness: Callable[[Finding], object] | None = None
 
 
 def set_reporter(reporter: Callable[[Finding], object] | None) -> None:
     """`reporter` may be called on any thread. With none, findings go to `report_here`."""
     global _reporter
     _reporter = reporter
+
+
+def set_witness(witness: Callable[[Finding], object]) -> None:
+    """`witness` hears of all that `report_here` raises or warns of, since the program may hide that."""
+    global _witness
+    _witness = witness
 
 
 def report(code: str, summary: str, details: Iterable[str]) -> None:
@@ -34,6 +41,8 @@ def report(code: str, summary: str, details: Iterable[str]) -> None:
 def report_here(finding: Finding) -> None:
     """In a process that no supervisor hears, an error is raised and a warning is issued."""
     if {finding.code, "all"}.isdisjoint(os.environ.get(VIRTUAL_GPU_IGNORE, "").split()):
+        if _witness is not None:
+            _witness(finding)
         if finding.grade == "error":
             raise RuntimeError(str(finding))
         warnings.warn(FindingWarning(finding), stacklevel=2)

@@ -1,27 +1,34 @@
+import os
 import re
 import signal
 import subprocess
 import sys
 import sysconfig
+import time
 import venv
 from pathlib import Path
+from types import SimpleNamespace
 
+import psutil
 import pytest
-from support.project import Project
+from support.project import BADGE, Project
 
 from everyrank._core.system import start_hook
 from everyrank._front.cli.main import main
+from everyrank._launch.fast_spawn import leftovers
+from everyrank._launch.fast_spawn.attached import AttachedProcess
 
 # The ranks are forks, so that torch is imported once.
 RANKS = """
     import os, sys, tempfile, time, torch, torch.distributed as dist
+    from pathlib import Path
 
     def main(rank, store):
         dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
         operation = dist.ReduceOp.MAX if rank and "differ" in sys.argv else dist.ReduceOp.SUM
         dist.all_reduce(torch.ones(1), operation)
         if "sleep" in sys.argv:
-            print("ready", flush=True) or time.sleep(600)
+            print("ready", flush=True) or Path(f"asleep{rank}").touch() or time.sleep(600)
 
     with tempfile.TemporaryDirectory(dir=".") as folder:
         torch.multiprocessing.start_processes(main, (os.path.abspath(folder) + "/s",), 2, start_method="fork")
@@ -44,6 +51,69 @@ ON_GPUS = """
     import torch._dynamo
     torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")
 """
+# Forks too, which leave as an interpreter does. Ranks 1 to 5 fail, and the rest end well or are told to.
+DEATHS = """
+    import ctypes, os, signal, sys, time, torch, torch.distributed as dist
+
+    def helper():
+        ctypes.string_at(1)
+
+    def lose_a_helper():
+        if not os.fork():
+            helper()
+        os.wait()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def catch_an_exit():
+        try:
+            sys.exit(2)
+        except SystemExit:
+            pass
+
+    def wait():
+        os.write(ready, b".")
+        time.sleep(600)
+
+    ENDS = [
+        catch_an_exit,
+        lambda: 1 / 0,
+        lambda: exit(3),
+        lambda: ctypes.string_at(0),
+        lose_a_helper,
+        lambda: os.kill(os.getpid(), signal.SIGTERM),
+        lambda: sys.exit(),
+        wait,
+        wait,
+    ]
+    waiting, ready = os.pipe()
+    ranks = []
+    while len(ranks) < len(ENDS) and (pid := os.fork()):
+        ranks.append(pid)
+    if pid:
+        os.read(waiting, 1), os.read(waiting, 1)
+        os.kill(ranks[-2], signal.SIGTERM)
+        os.kill(ranks[-1], signal.SIGKILL)
+        for pid in ranks:
+            os.waitpid(pid, 0)
+    else:
+        store = dist.FileStore("store", -1)
+        dist.init_process_group("gloo", store=store, rank=len(ranks), world_size=len(ENDS))
+        if store.add("joined", 1) == len(ENDS):
+            store.set("all", "")
+        store.wait(["all"])
+        dist.destroy_process_group()
+        ENDS[len(ranks)]()
+"""
+RACING = """
+    import torch
+
+    x = torch.ones(4, device="cuda")
+    try:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            x += 1
+    except RuntimeError:
+        print("caught")
+"""
 HANGS = """
     import torch, torch.distributed as dist
 
@@ -55,7 +125,7 @@ HANGS = """
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return Project(tmp_path, ranks=RANKS, hangs=HANGS, on_gpus=ON_GPUS)
+    return Project(tmp_path, ranks=RANKS, hangs=HANGS, on_gpus=ON_GPUS, deaths=DEATHS)
 
 
 def test_a_hang_ends_a_shell_script_that_would_restart_and_go_on(project):
@@ -66,12 +136,71 @@ def test_a_hang_ends_a_shell_script_that_would_restart_and_go_on(project):
         assert words in run.output
 
 
-@pytest.mark.parametrize(("check", "status"), [("default", 0), ("strict", 1)])
-def test_a_finding_changes_the_status_only_if_asked(project, capfd, check, status):
-    assert main(["exec", "--check", check, sys.executable, "ranks.py", "differ"]) == status
+@pytest.mark.parametrize(("check", "status"), [("default", 1), ("off", 0)])
+def test_an_error_fails_the_command_at_every_level_but_off(project, capfd, check, status):
+    assert main(["exec", "--check", check, "--trace=traces", sys.executable, "ranks.py", "differ"]) == status
     said = capfd.readouterr().err
-    assert said.count("[argument-mismatch]") == 2 and "Checking was off" not in said
+    assert said.count("[argument-mismatch]") == 2 * status and "Checking was off" not in said
     assert "Traceback" not in said
+    if status:
+        assert "Trace: " in said and "all_reduce" in next(Path("traces").glob("world-1*.json")).read_text()
+
+
+@pytest.mark.parametrize("kernel", ["tells", "keeps no status"])
+def test_every_dead_rank_is_reported_and_fails_under_strict(project, capfd, monkeypatch, kernel):
+    if kernel == "keeps no status":
+        monkeypatch.setattr(AttachedProcess, "true_exit_code", lambda process: None)
+    assert main(["exec", "--check=strict", sys.executable, "deaths.py"]) == 1
+    said = capfd.readouterr().err
+    deaths = dict(re.findall(r"(?m)^Rank (\d+) (.*), and the command succeeded", said))
+    assert sorted(deaths) == list("12345"), said
+    assert deaths["1"] == "exited with code 1" and deaths["2"] == "exited with code 3"
+    assert deaths["3"] in ("died", "was killed by SIGSEGV") and "ctypes.string_at(0)" in said
+    assert "in helper" not in said and "That fails under --check strict" in said
+
+
+def test_ranks_that_start_after_the_command_has_ended_are_followed(project, capfd):
+    late = f"(read go < go; {sys.executable} ranks.py differ) & exec 3> go"
+    os.mkfifo("go")
+    assert main(["exec", "sh", "-c", late]) == 1
+    assert "[argument-mismatch]" in capfd.readouterr().err
+
+
+def test_a_server_in_the_background_is_left_running(project, monkeypatch):
+    monkeypatch.setattr(leftovers, "IDLE_AFTER", 0.2)
+    assert main(["exec", "sh", "-c", "sleep 600 & echo $! > pid"]) == 0
+    server = psutil.Process(int(Path("pid").read_text()))
+    assert server.status() != psutil.STATUS_ZOMBIE
+    server.kill()
+
+
+@pytest.mark.parametrize(
+    ("script", "limit", "status"), [("", 0.2, 1), ("; wait", 0.2, 1), ("; exit 7", 600, 7)]
+)
+def test_no_rank_outlives_the_time_limit_or_a_failure(project, capfd, monkeypatch, script, limit, status):
+    monkeypatch.setenv(BADGE, project.badge)
+    os.mkfifo("up")
+    start = "RANK=1 sh -c 'echo > up; sleep 600' & read _ < up"
+    assert main(["exec", f"--timeout={limit}", "sh", "-c", start + script]) == status
+    assert ("time limit of 0.2 s" in capfd.readouterr().err) is (status == 1)
+    assert not project.survivors()
+
+
+def test_the_time_limit_shows_where_the_ranks_are(project, capfd, monkeypatch):
+    def now():
+        return 1000 * (len(list(Path().glob("asleep*"))) == 2)
+
+    monkeypatch.setattr("everyrank._front.cli.exec.time", SimpleNamespace(monotonic=now, sleep=time.sleep))
+    assert main(["exec", "--timeout=60", sys.executable, "ranks.py", "sleep"]) == 1
+    said = capfd.readouterr().err
+    assert "still running" in said and "time.sleep(600)" in said and "time limit of 60 s" in said
+
+
+def test_a_race_that_the_program_catches_is_a_finding(project, capfd):
+    project.write("racing.py", RACING)
+    assert main(["exec", "--virtual-gpus=1", sys.executable, "racing.py"]) == 1
+    out, err = capfd.readouterr()
+    assert out == "caught\n" and "[stream-race]" in err
 
 
 def test_ranks_get_virtual_gpus_and_advice(project, capfd):
@@ -139,7 +268,7 @@ def test_another_environment_with_a_replaced_pythonpath_and_its_own_sitecustomiz
             (packages / entry.name).symlink_to(entry)
     (packages / "everyrank.pth").symlink_to(Path(start_hook.FOLDER, "everyrank.pth"))
     project.write("own/sitecustomize.py", "print('customised')")
-    assert main(["exec", "sh", "-c", f"PYTHONPATH=own {python} ranks.py differ"]) == 0
+    assert main(["exec", "sh", "-c", f"PYTHONPATH=own {python} ranks.py differ"]) == 1
     out, err = capfd.readouterr()
     assert "customised" in out and "[argument-mismatch]" in err
 

@@ -1,7 +1,6 @@
 """What fast-spawn says of its evidence, without processes. EXPECTTEST_ACCEPT=1 rewrites the snapshots."""
 
 import signal
-from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -13,19 +12,15 @@ from everyrank._launch.fast_spawn import diagnosis
 from everyrank._launch.fast_spawn.interceptor import Tally
 from everyrank._launch.fast_spawn.messages import GroupJoined
 from everyrank._launch.fast_spawn.monitor import Monitor, SpawnEvidence
+from everyrank._launch.fast_spawn.monitored import MonitoredProcess
 from everyrank._launch.fast_spawn.spawned_world import SpawnedWorld
 
 
 def child(rank, exit_code=None, **state):
-    plain = {
-        "name": "Helper-1",
-        "stack": "",
-        "ended": None,
-        "stopped": False,
-        "judged": False,
-        "attached": False,
-    }
-    return SimpleNamespace(rank=rank, exit_code=exit_code, **plain | state)
+    pid = 100 + (rank or 0)
+    return MonitoredProcess(
+        Mock(pid=pid), "Helper-1", rank=rank, exit_code=exit_code, lineage=[pid, 7], **state
+    )
 
 
 def test_the_explanation_of_a_failure():
@@ -72,7 +67,8 @@ def test_ranks_that_a_passing_test_overlooked():
     fine = [
         child(None, 1),
         child(2, 0),
-        child(3, -signal.SIGKILL),
+        child(3, -signal.SIGKILL, signals=[(7, signal.SIGKILL, 1.0)]),
+        child(7, -signal.SIGTERM),
         child(4, 1, stopped=True),
         child(5, 1, judged=True),
     ]
@@ -126,5 +122,5 @@ def test_ranks_that_never_reported_are_named():
 
 
 def test_an_attached_rank_is_only_known_to_have_died():
-    evidence = SpawnEvidence(troubled=[child(1, -signal.SIGKILL, attached=True, stack="in kernel")])
+    evidence = SpawnEvidence(troubled=[child(1, -signal.SIGKILL, guessed=True, stack="in kernel")])
     assert diagnosis.explanation(evidence) == "Rank 1: died.\nin kernel"

@@ -5,8 +5,10 @@ import sys
 import time
 import uuid
 
+import psutil
 import pytest
 
+import everyrank
 from everyrank._rank.platform import leases, locks
 from everyrank._rank.platform.leases import lease
 from everyrank._rank.platform.locks import try_lock
@@ -56,7 +58,7 @@ def kind():
 @pytest.fixture
 def holder(kind):
     made = []
-    yield lambda devices: made.append(Holder(kind, devices)) or made[-1]
+    yield lambda devices, kind=kind: made.append(Holder(kind, devices)) or made[-1]
     for each in made:
         each.process.kill()
         with each.process:
@@ -142,6 +144,24 @@ def test_two_processes_that_each_want_the_others_device_both_finish(kind, holder
     assert first.got() == "ab"
     first.finish()
     assert second.got() == "ab"
+
+
+def test_idle_ranks_give_their_devices_to_a_run_that_waits(install, holder):
+    source = """
+        def nothing(index): pass
+        ACME = Device(
+            "acme", backend="gloo", torch_type="cpu", count=lambda: 1, select=nothing, synchronize=nothing
+        )
+    """
+    install(source, devices=["acme"])
+
+    def rank_pid():
+        return everyrank.run(lambda world: os.getpid(), 1, device="acme", engine="pool")
+
+    first = rank_pid()
+    assert rank_pid() == first and taken("cpu device 0")
+    waiting = holder("0", "cpu")
+    assert waiting.ask(1).got() == "0" and not psutil.pid_exists(first[0])
 
 
 def test_an_interrupted_wait_keeps_nothing(kind, monkeypatch):

@@ -22,14 +22,17 @@ from everyrank._front.cli.arguments import CommandParser, announce
 from everyrank._launch.fast_spawn import diagnosis
 from everyrank._launch.fast_spawn.attach_server import AttachServer
 from everyrank._launch.fast_spawn.endless_waits import Hang
+from everyrank._launch.fast_spawn.leftovers import Leftovers
 from everyrank._launch.fast_spawn.monitor import Monitor, SpawnEvidence
 from everyrank._launch.supervisor.policy import OWN_FAULT, Evidence
 from everyrank._rank.platform import virtual_gpus
 
 _TICK = 0.05
+_ALL_THE_SAME = "the command succeeded all the same"
 _NO_RANKS = (
     "no rank was followed. Either the command made no process group of several ranks, or it started them out "
-    "of reach: on another machine, in a container, with a cleared environment, or with python -I, -E or -S"
+    "of reach: on another machine, in a container, with a cleared environment, with python -I, -E or -S, "
+    "or in a Python older than 3.10"
 )
 
 
@@ -64,6 +67,8 @@ class _FollowedCommand:
         self._signals: list[int] = []
         self._interrupted = False
         self._hung = False
+        self._timed_out = False
+        self._deaths: list[str] = []
         self._shown: list[Finding] = []
         self._evidence: list[SpawnEvidence] = []
 
@@ -71,6 +76,7 @@ class _FollowedCommand:
         with ExitStack() as stack:
             stack.callback(self._monitor.close)
             server = stack.enter_context(closing(AttachServer(self._monitor)))
+            self._leftovers = Leftovers(server.address)
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 # Under nohup, what we ignore the command must ignore too.
                 if signal.getsignal(number) != signal.SIG_IGN:
@@ -82,16 +88,36 @@ class _FollowedCommand:
                 )
             except OSError as error:
                 raise UsageError(f"Cannot run {command[0]!r}: {error.strerror}.") from None
-            # A command that succeeds may have left its ranks running in the background.
-            while (code := self._process.poll()) is None or not (
-                code or self._interrupted or self._monitor.idle
-            ):
-                time.sleep(_TICK)
-                self._show(self._monitor.findings_so_far())
-                if self._signals:
-                    self._pass_on(self._signals.pop(0))
-            self._report(failed=bool(code) and not self._interrupted)
+            code = self._follow()
+            if not self._timed_out:
+                self._report(failed=bool(code) and not self._interrupted)
+            if not code and not self._interrupted:
+                self._report_deaths()
+            self._leftovers.kill(every_one=self._timed_out)
         return self._conclude(128 - code if code < 0 else code)
+
+    def _follow(self) -> int:
+        """Returns the command's code once nothing is left to follow."""
+        deadline = time.monotonic() + self._spec.timeout
+        while (code := self._process.poll()) is None or (not code and self._may_have_ranks()):
+            if code is None or not self._monitor.idle:
+                self._leftovers.start_over()
+            time.sleep(_TICK)
+            self._show(self._monitor.findings_so_far())
+            if self._signals:
+                self._pass_on(self._signals.pop(0))
+            if time.monotonic() > deadline:
+                self._timed_out = True
+                self._report(failed=True)
+                self._kill()
+                return self._process.wait() or 1
+        return code
+
+    def _may_have_ranks(self) -> bool:
+        """A command that succeeds may have left them in the background, running or still starting."""
+        if self._interrupted or self._hung:
+            return False
+        return not self._monitor.idle or self._leftovers.may_bring_ranks()
 
     def would_wait_for_ever(self, hang: Hang) -> bool:
         return True
@@ -128,13 +154,20 @@ class _FollowedCommand:
         self._show(evidence.findings)
         if failed or evidence.hung:
             _say(diagnosis.where_ranks_were(evidence))
+        _say("\n".join(evidence.traces))
+
+    def _report_deaths(self) -> None:
+        for child in diagnosis.dead_ranks(self._evidence[-1]):
+            self._deaths.append(diagnosis.describe_death(child.rank, child.exit_code, child, _ALL_THE_SAME))
+            _say(self._deaths[-1])
 
     def _conclude(self, status: int) -> int:
         total = Evidence(self._spec, self._shown)
         reasons = [why for part in self._evidence for why in (part.unchecked, *part.unfollowed) if why]
         if total.checking and not any(part.attached for part in self._evidence):
             reasons.append(_NO_RANKS)
-        fails = self._hung or (total.strict and total.fatal)
+        fails = total.fatal or (total.strict and bool(self._deaths))
+        verdict = f" That fails under --check {self._spec.check}." if fails else ""
         if faults := [part.own_fault for part in self._evidence if part.own_fault]:
             _say(f"{OWN_FAULT}:\n{faults[0]}")
             reasons.append("everyrank itself failed")
@@ -147,10 +180,11 @@ class _FollowedCommand:
         codes = ", ".join(dict.fromkeys(f"[{finding.code}]" for finding in self._shown))
         if self._hung:
             _say(f"everyrank: the ranks would have hung, so the command was stopped. See {codes} above.")
-        elif codes:
-            verdict = f" That fails under --check {self._spec.check}." if total.strict and total.fatal else ""
-            _say(f"everyrank: see {codes} above.{verdict}")
-        return 1 if self._hung or (fails and not status) else status
+        elif self._timed_out:
+            _say(f"everyrank: the command was stopped at its time limit of {self._spec.timeout:g} s.")
+        elif seen := ", and ".join(filter(None, [codes, "the ranks that failed" if self._deaths else ""])):
+            _say(f"everyrank: see {seen} above.{verdict}")
+        return 1 if self._hung or self._timed_out or (fails and not status) else status
 
 
 def _in_the_foreground() -> bool:

@@ -179,7 +179,8 @@ class _LaunchSummary:
         counts = Counter(reason for reasons in slow.values() for reason in reasons)
         for reason, count in counts.most_common(_MOST_REASONS):
             first = next(test for test, reasons in slow.items() if reason in reasons)
-            terminalreporter.write_line(f"  {_tests(count)}: {reason} ({first}{', ...' * (count > 1)})")
+            named = f"{first}, ..." if count > 1 else first
+            terminalreporter.write_line(f"  {_tests(count)}: {reason} ({named})")
         if len(counts) > _MOST_REASONS:
             terminalreporter.write_line(f"  and {len(counts) - _MOST_REASONS} more reasons")
         if hint := preload_hint(self._own_seconds):

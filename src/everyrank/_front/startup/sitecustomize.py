@@ -1,27 +1,29 @@
 """Python runs this as it starts, in descendants that get virtual GPUs or whose ranks a monitor follows.
 
-See `_core.system.start_hook`. The interpreter may be another one, in which everyrank is not installed.
+See `_core.system.start_hook`. The interpreter may be another one, in which everyrank is not installed. It may
+be as old as 2.7, so this file has no newer syntax.
 """
 
-from __future__ import annotations
-
-import importlib.machinery
-import importlib.util
 import os
 import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from typing import Any  # noqa: F401
 
+_SUPPORTED = sys.version_info >= (3, 10)
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = os.path.dirname(os.path.dirname(_HERE))
+_PROXY = "_launch/fast_spawn/proxy.py"
 # Read now, because a pytest in this process may put the address of its own monitor there.
 _MONITOR = os.environ.get("EVERYRANK_MONITOR")
 
 
-def _load(name: str, *path: str, register: bool = False) -> Any:
-    spec = importlib.util.spec_from_file_location(name, os.path.join(_PACKAGE, *path))
+def _load(name, path, register=False):
+    # type: (str, str, bool) -> Any
+    import importlib.util
+
+    spec = importlib.util.spec_from_file_location(name, os.path.join(_PACKAGE, path))
     assert spec and spec.loader
     module = importlib.util.module_from_spec(spec)
     if register:
@@ -30,7 +32,10 @@ def _load(name: str, *path: str, register: bool = False) -> Any:
     return module
 
 
-def _after_torch(torch: object) -> None:
+def _after_torch(torch):
+    # type: (object) -> None
+    import importlib.util
+
     if "everyrank" not in sys.modules and importlib.util.find_spec("everyrank") is None:
         # By its path, since the folder that holds it has other packages, which are not this interpreter's.
         _load("everyrank", "__init__.py", register=True)
@@ -45,21 +50,37 @@ def _after_torch(torch: object) -> None:
 
             follower.install(_MONITOR)
         except Exception as error:
-            reason = f"ranks cannot be followed in {sys.executable} ({type(error).__name__}: {error})"
-            _load("proxy", "_launch", "fast_spawn", "proxy.py").report_unfollowed(_MONITOR, reason)
+            reason = "ranks cannot be followed in %s (%s: %s)" % (sys.executable, type(error).__name__, error)  # noqa: UP031
+            proxy = _load("proxy", _PROXY)
+            proxy.tell(_MONITOR, proxy.UNFOLLOWED, reason)
 
 
-def _start() -> None:
+def _run_hidden():
+    # type: () -> None
+    """Only one module of this name is imported, so the one that this hides takes its place."""
+    ours = sys.modules.pop(__name__)
+    try:
+        __import__(__name__)
+    except ImportError as error:
+        if getattr(error, "name", __name__) != __name__:
+            raise
+    finally:
+        sys.modules.setdefault(__name__, ours)
+
+
+def _start():
+    # type: () -> None
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
-    _load("patching", "_core", "system", "patching.py").when_imported("torch", _after_torch)
-
-    # Only one module of this name is imported, so the one that this hides takes its place.
-    hidden = importlib.machinery.PathFinder.find_spec(__name__)
-    if hidden and hidden.loader:
-        sys.modules[__name__] = module = importlib.util.module_from_spec(hidden)
-        hidden.loader.exec_module(module)
+    if not _SUPPORTED:
+        _run_hidden()
+        return
+    patching = _load("patching", "_core/system/patching.py")
+    patching.when_imported("torch", _after_torch)
+    _run_hidden()
     if _MONITOR:
-        _load("proxy", "_launch", "fast_spawn", "proxy.py").hand_over(_MONITOR)
+        proxy = _load("proxy", _PROXY)
+        proxy.hand_over(_MONITOR)
+        proxy.watch_signals(patching.wrap, lambda *sent: proxy.tell(_MONITOR, proxy.SIGNAL, sent))
 
 
 _start()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 
@@ -17,6 +18,7 @@ from everyrank._launch.supervisor.listener import Listener
 from everyrank._rank import platform
 
 MOST_IDLE = 3
+_LOOK_EVERY = 0.1
 
 
 def pool_key(spec: WorldSpec) -> Hashable:
@@ -34,6 +36,8 @@ class PoolEngine:
         self._idle: dict[Hashable, WorkerGroup] = {}
         """The longest idle first."""
         self._lock = threading.Lock()
+        self._releasing = threading.Lock()
+        self._watching = False
 
     def run(self, request: JobRequest) -> Verdict:
         spec = request.spec
@@ -53,10 +57,23 @@ class PoolEngine:
         return finish(result, request, start)
 
     def release(self, *, only_devices: bool = False) -> None:
-        with self._lock:
-            keys = [key for key, group in self._idle.items() if not only_devices or _holds_devices(group)]
-            groups = [self._idle.pop(key) for key in keys]
-        self._retire(groups)
+        with self._releasing:
+            with self._lock:
+                keys = [key for key, group in self._idle.items() if not only_devices or _holds_devices(group)]
+                groups = [self._idle.pop(key) for key in keys]
+            self._retire(groups)
+
+    def _give_way(self) -> None:
+        """On a thread while idle ranks hold a lease, since this process may be busy with other things."""
+        while True:
+            time.sleep(_LOOK_EVERY)
+            with self._lock:
+                leased = [group.spec.device for group in self._idle.values() if _holds_lease(group)]
+                if not leased:
+                    self._watching = False
+                    return
+            if any(map(platform.awaited, leased)):
+                self.release(only_devices=True)
 
     def _take(self, key: Hashable) -> WorkerGroup | None:
         with self._lock:
@@ -69,9 +86,12 @@ class PoolEngine:
     def _keep(self, key: Hashable, group: WorkerGroup) -> list[WorkerGroup]:
         """Returns the groups for which there is no room."""
         with self._lock:
-            if key in self._idle or (_holds_devices(group) and platform.awaited(group.spec.device)):
+            if key in self._idle or (_holds_lease(group) and platform.awaited(group.spec.device)):
                 return [group]
             self._idle[key] = group
+            if _holds_lease(group) and not self._watching:
+                self._watching = True
+                threading.Thread(target=self._give_way, name="everyrank-leases", daemon=True).start()
             return [self._idle.pop(old) for old in list(self._idle)[:-MOST_IDLE]]
 
     def _retire(self, groups: list[WorkerGroup]) -> None:
@@ -84,3 +104,7 @@ class PoolEngine:
 
 def _holds_devices(group: WorkerGroup) -> bool:
     return group.spec.device != "cpu"
+
+
+def _holds_lease(group: WorkerGroup) -> bool:
+    return _holds_devices(group) and not (group.spec.device == "cuda" and group.spec.virtual)

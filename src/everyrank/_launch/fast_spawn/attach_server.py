@@ -7,15 +7,17 @@ import os
 import secrets
 import socket
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from typing import Any
 
+from everyrank._core.model.findings import Finding
 from everyrank._core.system import framing, start_hook
 from everyrank._core.system.debug_log import log
 from everyrank._launch.fast_spawn import proxy
+from everyrank._launch.fast_spawn.attached import AttachedProcess
 from everyrank._launch.fast_spawn.commands import PythonCommand
 from everyrank._launch.fast_spawn.monitor import Monitor
-from everyrank._launch.fast_spawn.monitored import AttachedProcess, MonitoredProcess
+from everyrank._launch.fast_spawn.monitored import MonitoredProcess
 from everyrank._launch.fast_spawn.unlisted_thread import UnlistedThread
 
 _PATIENCE = 30.0
@@ -37,6 +39,7 @@ class AttachServer:
         self._socket.bind(f"\0{self.address}")
         self._socket.listen(socket.SOMAXCONN)
         self._thread = UnlistedThread(self._serve)
+        monitor.catch_up = self._catch_up
 
     def variables(self, environ: Mapping[str, str]) -> dict[str, str]:
         """What to add to `environ`, so that each Python that is started with it comes here."""
@@ -46,6 +49,12 @@ class AttachServer:
         self._socket.shutdown(socket.SHUT_RDWR)
         self._thread.join()
         self._socket.close()
+
+    def _catch_up(self) -> None:
+        """Connections are served in order, so ours is closed once all before it have been."""
+        with suppress(OSError), closing(proxy.connect(self.address)) as connection:
+            proxy.introduce(connection, b" ", None, [])
+            connection.recv(1)
 
     def _serve(self) -> None:
         while True:
@@ -72,6 +81,10 @@ class AttachServer:
                     self._attach(pid, details, connection, descriptors)
                 case proxy.UNFOLLOWED:
                     self._monitor.note_unfollowed(details)
+                case proxy.SIGNAL:
+                    self._monitor.note_signal(*details)
+                case proxy.FINDING:
+                    self._monitor.note_finding(Finding(*details))
                 case proxy.COMMAND if self._fork_command is not None:
                     self._fork_command(PythonCommand(**details), pid, connection, descriptors)
 
@@ -79,12 +92,13 @@ class AttachServer:
         self, pid: int, details: dict[str, Any], channel: socket.socket, descriptors: list[int]
     ) -> None:
         log.debug("process %d has made a group, and attaches", pid)
-        framing.send(channel, self._monitor.spec)
         life, calls, stacks = map(os.dup, descriptors)
         os.set_blocking(stacks, False)
         # Its output is its launcher's business.
         out, err, dumps = (open(file, "rb", buffering=0) for file in (os.devnull, os.devnull, stacks))  # noqa: SIM115
         sockets = socket.socket(fileno=life), channel.dup(), socket.socket(fileno=calls)
         process = AttachedProcess(*sockets, out, err, dumps, pid)
-        rank = MonitoredProcess(process, str(pid), details["started"], judged=True)
+        rank = MonitoredProcess(process, str(pid), details["started"])
         self._monitor.add(rank, started_cold=details["imported_torch"])
+        # Only now, so that it is still there while the monitor looks at it.
+        framing.send(channel, self._monitor.spec)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import signal
 from collections.abc import Iterable
 
 from everyrank._core.model.names import name_ranks
@@ -10,9 +9,6 @@ from everyrank._core.system.oscalls import describe_exit
 from everyrank._launch.fast_spawn.interceptor import Tally
 from everyrank._launch.fast_spawn.monitor import SpawnEvidence
 from everyrank._launch.fast_spawn.monitored import MonitoredProcess
-
-# A test of fault tolerance sends these itself.
-_DELIBERATE = (-signal.SIGTERM, -signal.SIGINT, -getattr(signal, "SIGKILL", signal.SIGTERM))
 
 
 def explanation(evidence: SpawnEvidence) -> str:
@@ -33,21 +29,30 @@ def where_ranks_were(evidence: SpawnEvidence) -> str:
 
 def overlooked(evidence: SpawnEvidence, tally: Tally) -> list[str]:
     """For a test that passed: the ranks that did not."""
-    ignored = [
+    ignored: list[tuple[int | None, int | None, MonitoredProcess | None, str]] = [
         (rank, code, child, "torch's test class looks at rank 0 alone")
         for rank, code, child in tally.overlooked
     ]
     ignored += [
         (child.rank, child.exit_code, child, "nothing looked at its exit code")
-        for child in evidence.troubled
-        if child.rank is not None and child.exit_code and child.exit_code not in _DELIBERATE
-        if evidence.checking and not child.stopped and not child.judged
+        for child in dead_ranks(evidence)
+        if not child.judged and not any(child is known for _, _, known, _ in ignored)
     ]
     return [
-        f"Rank {rank} {describe_exit(code)}, and the test passed because {why}."
-        + (f"\n{child.stack}" if child and child.stack else "")
+        describe_death(rank, code, child, f"the test passed because {why}")
         for rank, code, child, why in ignored
     ]
+
+
+def dead_ranks(evidence: SpawnEvidence) -> list[MonitoredProcess]:
+    """Those that raised, crashed or were killed, unless that was their launcher's doing."""
+    ranks = [child for child in evidence.troubled if child.rank is not None and evidence.checking]
+    return [child for child in ranks if child.exit_code and not child.ended_on_purpose]
+
+
+def describe_death(rank: int | None, code: int | None, child: MonitoredProcess | None, sequel: str) -> str:
+    how = "died" if child and child.guessed else describe_exit(code)
+    return f"Rank {rank} {how}, and {sequel}.\n{child.stack if child else ''}".strip()
 
 
 def _fate(child: MonitoredProcess) -> str:
@@ -55,12 +60,11 @@ def _fate(child: MonitoredProcess) -> str:
         return "stopped here"
     if child.exit_code is None:
         return "still running"
-    # Only its parent learns what killed a process that is not our fork.
-    return "died" if child.attached else describe_exit(child.exit_code).removeprefix("was ")
+    return "died" if child.guessed else describe_exit(child.exit_code).removeprefix("was ")
 
 
 def _who(children: Iterable[MonitoredProcess]) -> str:
     ranks = [child.rank for child in children if child.rank is not None]
     names = [f"process {child.name!r}" for child in children if child.rank is None]
-    listed = ", ".join([name_ranks(ranks)] * bool(ranks) + names)
+    listed = ", ".join([name_ranks(ranks), *names] if ranks else names)
     return listed[0].upper() + listed[1:]

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import atexit
+import builtins
+import dis
 import faulthandler
 import os
 import signal
 import socket
 import sys
+import threading
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import astuple
 from typing import Any
 
+from everyrank._core.model.findings import Finding
 from everyrank._core.model.messages import CheckingOff
 from everyrank._core.model.spec import WorldSpec
 from everyrank._core.model.variables import VIRTUAL_GPUS
@@ -35,6 +41,8 @@ class MonitorLink:
         self._calls = calls
         self._spec = spec
         self._pid = os.getpid()
+        self._stacks: int | None = None
+        self._hears_crashes = False
         self.has_joined = False
 
     @property
@@ -51,12 +59,24 @@ class MonitorLink:
     def offer_stacks(self, stacks: int) -> None:
         """Writes them to `stacks` when the monitor asks, on a crash, and when the launcher ends this rank."""
         assert oscalls.STACKS_SIGNAL is not None
-        if not faulthandler.is_enabled():
+        self._stacks, self._hears_crashes = stacks, not faulthandler.is_enabled()
+        if self._hears_crashes:
             faulthandler.enable(stacks)
         faulthandler.register(oscalls.STACKS_SIGNAL, stacks)
         if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             faulthandler.register(signal.SIGTERM, stacks, chain=True)
         self.send(StacksAvailable())
+
+    def withdraw_stacks(self) -> None:
+        """In a fork of a rank, such as a loader's worker, whose stack would be taken for the rank's."""
+        assert oscalls.STACKS_SIGNAL is not None
+        if self._stacks is not None:
+            if self._hears_crashes:
+                faulthandler.disable()
+            faulthandler.unregister(oscalls.STACKS_SIGNAL)
+            # Otherwise this would also undo a handler that the program has set.
+            if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+                faulthandler.unregister(signal.SIGTERM)
 
     def joined(self, group: GroupJoined) -> None:
         self.send(group)
@@ -105,17 +125,32 @@ class _AttachedLink(MonitorLink):
             descriptors = [their_life.fileno(), their_calls.fileno(), their_stacks]
             proxy.introduce(channel, proxy.RANK, details, descriptors)
         super().__init__(channel, calls, framing.receive(channel))
-        self.exit_code = 0
+        self._asked_code = 0
+        *_, (self._outermost, _) = traceback.walk_stack(
+            sys._current_frames()[threading.main_thread().ident or 0]
+        )
         self.offer_stacks(stacks)
-        patching.wrap(sys, "exit", self._noting_code)
+        for owner, name in ((sys, "exit"), (builtins, "exit"), (builtins, "quit")):
+            patching.wrap(owner, name, self._noting_code)
         patching.wrap(os, "_exit", self._ending_first)
         # So that it can still be pickled, as the target of a Process.
         os._exit.__module__ = "os"
 
+    @property
+    def exit_code(self) -> int:
+        """As far as it can be known from within: the code of a ``raise SystemExit`` cannot."""
+        frame = self._outermost
+        if dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN"):
+            return 0
+        # Python keeps an exception that nothing caught here, and pytest one that it has caught.
+        if getattr(getattr(sys, "last_traceback", None), "tb_frame", None) is frame:
+            return -signal.SIGINT if isinstance(sys.last_value, KeyboardInterrupt) else 1
+        return self._asked_code
+
     def _noting_code(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        def leave(code: object = None, /) -> None:
+        def leave(code: object = None) -> None:
             __tracebackhide__ = True
-            self.exit_code = code if isinstance(code, int) else int(code is not None)
+            self._asked_code = code if isinstance(code, int) else int(code is not None)
             original(code)
 
         return leave
@@ -166,7 +201,11 @@ def install(address: str) -> None:
 
         return default_changed
 
+    def witness(finding: Finding) -> None:
+        proxy.tell(address, proxy.FINDING, astuple(finding))
+
     tap.install()
+    patching.when_imported("everyrank._virtual_gpu.reporting", lambda module: module.set_witness(witness))
     patching.wrap(*torch_groups.group_seams()["default_changed"], around)
     _installed_in = os.getpid()
     os.register_at_fork(after_in_child=_forget_link)
@@ -212,7 +251,8 @@ def _report_group(address: str) -> None:
     if (default := Active.defaults.current) is not None and (attached := _link_to(address)):
         store = store_address(torch_groups.default_store())
         fake = dist.get_backend() == "fake"
-        attached.joined(GroupJoined(default.rank, default.size, default.epoch, store, fake))
+        restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+        attached.joined(GroupJoined(default.rank, default.size, default.epoch, store, fake, restarted))
 
 
 def _link_to(address: str) -> MonitorLink | None:
@@ -229,13 +269,10 @@ def _forget_link() -> None:
     global link
     if link is not None:
         link.close()
+        link.withdraw_stacks()
         link = None
-        # Otherwise this would also undo a handler that the program has set.
-        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-            faulthandler.unregister(signal.SIGTERM)
 
 
 def _end_attached() -> None:
     if isinstance(link, _AttachedLink):
-        # Python keeps an exception that nothing caught under this name.
-        link.end(1 if hasattr(sys, "last_value") else link.exit_code, _FOR_MONITOR)
+        link.end(link.exit_code, _FOR_MONITOR)

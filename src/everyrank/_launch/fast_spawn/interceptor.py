@@ -74,14 +74,11 @@ class Interceptor:
         if not oscalls.LINUX:
             return
         self._intercept(context.ForkServerProcess, self._forkserver_state)
-        # On the base class: after set_start_method("spawn"), a plain Process is spawned too.
-        undo(patching.replace(BaseProcess, "exitcode", _noting_reads(vars(BaseProcess)["exitcode"])))
         if threading.current_thread() is threading.main_thread() and oscalls.STOP_SIGNAL is not None:
             undo(
                 signal.signal, oscalls.STOP_SIGNAL, signal.signal(oscalls.STOP_SIGNAL, self._waiter.interrupt)
             )
-        for name in ("kill", "killpg"):
-            undo(self._waiter.watch_signals(name))
+        undo(self._waiter.watch(self.monitor))
         server = AttachServer(self.monitor, self._start_command)
         undo(server.close)
         for name, value in server.variables(os.environ).items():
@@ -230,7 +227,7 @@ class Interceptor:
                 tell(code)
 
         self._commands[fork] = command
-        child.proxy, child.on_exit, child.judged = pid, on_exit, True
+        child.proxy, child.on_exit = pid, on_exit
         tell(fork)
         self.monitor.add(child)
 
@@ -260,16 +257,6 @@ def _set_variable(name: str, value: str | None) -> None:
         os.environ.pop(name, None)
     else:
         os.environ[name] = value
-
-
-def _noting_reads(exit_code: property) -> property:
-    def read(process: Any) -> object:
-        code = exit_code.__get__(process)
-        if code is not None and isinstance(process._popen, ForkedPopen):
-            process._popen.child.judged = True
-        return code
-
-    return property(read, doc=exit_code.__doc__)
 
 
 class _PickledProcess:

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from types import FrameType
 from typing import Any
 
@@ -16,7 +16,10 @@ import psutil
 
 from everyrank._core.model.errors import RankFailedError
 from everyrank._core.system import oscalls, patching
+from everyrank._launch.fast_spawn import proxy
 from everyrank._launch.fast_spawn.endless_waits import Hang, endless
+from everyrank._launch.fast_spawn.exit_statuses import StatusWatcher
+from everyrank._launch.fast_spawn.monitor import Monitor
 
 
 class MainThreadWaiter:
@@ -26,22 +29,17 @@ class MainThreadWaiter:
         self._hang: Hang | None = None
         self._signalled: set[int] = set()
 
-    def watch_signals(self, name: str) -> Callable[[], None]:
-        """Wraps `os.kill` or `os.killpg`, and returns what undoes that."""
+    def watch(self, monitor: Monitor) -> Callable[[], None]:
+        """Tells `monitor` which processes the test ends, and whose failure it sees. Returns its undo."""
 
-        def around(original: Callable[[int, int], None]) -> Callable[[int, int], None]:
-            def send(pid: int, number: int, /) -> None:
-                __tracebackhide__ = True
-                if number:
-                    self._signalled.add(abs(pid))
-                original(pid, number)
+        def hear(sender: int, target: int, number: int, at: float) -> None:
+            self._signalled.add(target)
+            monitor.note_signal(sender, target, number, at)
 
-            return send
-
-        undo = patching.wrap(os, name, around)
-        # So that it can still be pickled, as the target of a Process.
-        getattr(os, name).__module__ = "os"
-        return undo
+        undo = ExitStack()
+        for step in (*proxy.watch_signals(patching.wrap, hear), StatusWatcher(monitor.note_judged).install()):
+            undo.callback(step)
+        return undo.close
 
     def next_test(self) -> None:
         self._signalled = set()

@@ -57,6 +57,8 @@ class GroupJoined:
     store: object
     fake: bool = False
     """Its backend only pretends to have peers, so there is nothing to check."""
+    restarted: bool = False
+    """Its launcher has started it in place of an earlier process."""
 
 
 @dataclass(frozen=True)

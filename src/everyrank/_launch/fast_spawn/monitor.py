@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import select
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Protocol
@@ -18,6 +20,7 @@ from everyrank._core.model.messages import CheckingOff, OwnFault
 from everyrank._core.model.spec import WorldSpec
 from everyrank._core.system.debug_log import log
 from everyrank._core.system.import_log import ImportLog
+from everyrank._launch.fast_spawn.attached import AttachedProcess
 from everyrank._launch.fast_spawn.endless_waits import Hang
 from everyrank._launch.fast_spawn.messages import GroupJoined, ProgramEnded, StacksAvailable
 from everyrank._launch.fast_spawn.monitored import MonitoredProcess
@@ -38,6 +41,7 @@ class SpawnEvidence(Evidence):
     troubled: list[MonitoredProcess] = field(default_factory=list)
     """Those that failed, died, were stopped, or still ran when the test failed."""
     last_calls: list[str] = field(default_factory=list)
+    traces: list[str] = field(default_factory=list)
     unfollowed: list[str] = field(default_factory=list)
     """Why processes that are ranks, or may be, were out of our reach."""
     attached: int = 0
@@ -62,7 +66,15 @@ class Monitor:
         self._waiter = waiter
         self._lock = threading.RLock()
         self._live: list[MonitoredProcess] = []
+        self._leaving: list[MonitoredProcess] = []
+        """Those that have ended, and whose exit code is not final yet."""
+        # Without the lock, since these may come from a signal handler or from a fork of this process.
+        self._signals: deque[tuple[int, int, int, float]] = deque()
+        self._judged: deque[int] = deque()
+        self.catch_up: Callable[[], None] = lambda: None
+        """Returns once all that other processes have told us so far has arrived."""
         self._worlds: list[SpawnedWorld] = []
+        self._numbers = itertools.count(1)
         self._world_of: dict[MonitoredProcess, SpawnedWorld] = {}
         self._unchecked: dict[MonitoredProcess, str] = {}
         self._evidence = SpawnEvidence(self.spec)
@@ -75,6 +87,7 @@ class Monitor:
     def add(self, child: MonitoredProcess, *, started_cold: bool = False) -> None:
         with self._lock:
             self._live.append(child)
+            child.trace_lineage(self._live)
             self._evidence.attached += child.attached
             self._evidence.started_cold |= started_cold
             if self._thread is None:
@@ -84,6 +97,17 @@ class Monitor:
         with self._lock:
             if self._evidence.checking and reason not in self._evidence.unfollowed:
                 self._evidence.unfollowed.append(reason)
+
+    def note_finding(self, finding: Finding) -> None:
+        with self._lock:
+            self._evidence.add(finding)
+
+    def note_signal(self, sender: int, target: int, number: int, at: float) -> None:
+        self._signals.append((sender, target, number, at))
+
+    def note_judged(self, pid: int) -> None:
+        """The test has seen that this process failed."""
+        self._judged.append(pid)
 
     @contextmanager
     def catching_own_faults(self) -> Iterator[None]:
@@ -116,8 +140,11 @@ class Monitor:
             return list(self._evidence.findings)
 
     def take_evidence(self, *, failed: bool) -> SpawnEvidence:
+        self.catch_up()
         with self._lock:
             self._pass()
+            self._settle(now=True)
+            self._hand_out_notes()
             if failed:
                 # The test's own process is shown by the test's own traceback.
                 self._note_stacks([c for c in self._live if not c.stopped and c.process.pid != os.getpid()])
@@ -127,6 +154,7 @@ class Monitor:
                 evidence.add(CheckingOff(reason))
             for world in self._worlds:
                 self._take_from(world)
+                evidence.traces += world.write_trace(failed=failed or evidence.hung or evidence.fatal)
             self._worlds = [world for world in self._worlds if not world.closed]
             # Some harnesses keep their ranks for several tests, and none of those is checked.
             self._unchecked = {
@@ -136,6 +164,19 @@ class Monitor:
             }
             self._evidence = SpawnEvidence(self.spec)
             return evidence
+
+    def _hand_out_notes(self) -> None:
+        children = [*self._live, *self._evidence.troubled]
+        while self._signals:
+            sender, target, number, at = self._signals.popleft()
+            for child in children:
+                if target in child.lineage:
+                    child.signals.append((sender, number, at))
+        while self._judged:
+            pid = self._judged.popleft()
+            for child in children:
+                # An id that stands for all our children excuses none that fails later.
+                child.judged |= pid in child.lineage and (pid != os.getpid() or child.exit_code is not None)
 
     def _take_from(self, world: SpawnedWorld) -> None:
         if all(child.stopped for child in world.live.values()):
@@ -153,6 +194,9 @@ class Monitor:
             live, self._live, thread = self._live, [], self._thread
             for child in live:
                 child.close()
+            for child in (*live, *self._leaving):
+                if isinstance(child.process, AttachedProcess):
+                    child.process.forget()
         if thread is not None:
             thread.join()
 
@@ -178,6 +222,7 @@ class Monitor:
                 self._listen(child)
             for child in dead:
                 self._record_exit(child)
+            self._settle(now=False)
             for world in self._worlds:
                 if world.live and not world.closed:
                     world.poll()
@@ -213,12 +258,15 @@ class Monitor:
 
     def _join(self, child: MonitoredProcess, joined: GroupJoined) -> None:
         log.debug("process %d is rank %d of %d", child.process.pid, joined.rank, joined.size)
+        if joined.restarted:
+            for earlier in (*self._leaving, *self._evidence.troubled):
+                earlier.judged |= earlier.launcher == child.launcher
         if child in self._world_of:
             self._world_of[child].rejoined(joined)
             return
         world = next((world for world in self._worlds if world.admits(child, joined)), None)
         if world is None:
-            world = SpawnedWorld(replace(self.spec, size=joined.size), joined)
+            world = SpawnedWorld(replace(self.spec, size=joined.size), joined, f"world-{next(self._numbers)}")
             self._worlds.append(world)
         child.rank = joined.rank
         world.members[joined.rank], self._world_of[child] = child, world
@@ -226,15 +274,20 @@ class Monitor:
     def _record_exit(self, child: MonitoredProcess) -> None:
         self._live.remove(child)
         try:
-            child.connection.read_pipes()
             if child.ended is None and not child.stopped:
-                child.stack = _tidy(child.connection.take_dump())
-            if child.exit_code and not child.stopped_earlier:
-                self._evidence.troubled.append(child)
+                child.stack = _tidy(child.read_last_words())
+            self._leaving.append(child)
             if world := self._world_of.pop(child, None):
                 world.ended(child, cleanly=child.exit_code == 0 and child.ended is not None)
         finally:
             child.close()
+
+    def _settle(self, *, now: bool) -> None:
+        for child in [child for child in self._leaving if child.settle(now=now)]:
+            self._leaving.remove(child)
+            # As a rank, this process says that it has failed whenever it leaves a world.
+            if child.exit_code and not child.stopped_earlier and child.process.pid != os.getpid():
+                self._evidence.troubled.append(child)
 
     def _release(self) -> None:
         """Lets ranks exit once all have ended. Failures go in order: launchers report the first to exit."""

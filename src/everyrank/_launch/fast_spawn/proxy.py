@@ -10,11 +10,19 @@ import _socket
 import marshal
 import os
 import sys
+import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    Send = Callable[[int, int], None]
+    Undo = Callable[[], None]
 
 VARIABLE = "EVERYRANK_MONITOR"
 """Holds the name of the monitor's socket."""
 
-COMMAND, RANK, UNFOLLOWED = b"C", b"R", b"U"
+COMMAND, RANK, UNFOLLOWED, SIGNAL, FINDING = b"C", b"R", b"U", b"S", b"F"
 """The first byte of a connection says what it brings."""
 
 NUMBER_BYTES = 4
@@ -65,13 +73,39 @@ def interpreter() -> dict[str, object]:
     }
 
 
-def report_unfollowed(address: str, reason: str) -> None:
+def tell(address: str, kind: bytes, details: object) -> None:
+    """It waits for no answer, and a monitor that has gone is no error."""
     try:
         connection = connect(address)
+        try:
+            introduce(connection, kind, details, [])
+        finally:
+            connection.close()
     except OSError:
-        return
-    introduce(connection, UNFOLLOWED, reason, [])
-    connection.close()
+        pass
+
+
+def watch_signals(
+    wrap: "Callable[..., Undo]", hear: "Callable[[int, int, int, float], None]"
+) -> "list[Undo]":
+    """`hear` gets the sender, target, number and time of each signal that this process sends.
+
+    `wrap` is `patching.wrap`. The kernel tells nobody who has killed a process.
+    """
+
+    def around(original: "Send") -> "Send":
+        def send(pid: int, number: int, /) -> None:
+            __tracebackhide__ = True
+            if number:
+                hear(os.getpid(), abs(pid), int(number), time.monotonic())
+            original(pid, number)
+
+        return send
+
+    undo = [wrap(os, name, around) for name in ("kill", "killpg")]
+    # So that they can still be pickled, as the target of a Process.
+    os.kill.__module__ = os.killpg.__module__ = "os"
+    return undo
 
 
 def hand_over(address: str) -> None:

@@ -19,7 +19,8 @@ from everyrank._launch.supervisor.policy import UNTIL_HUNG
 
 
 class SpawnedWorld:
-    def __init__(self, spec: WorldSpec, first: GroupJoined) -> None:
+    def __init__(self, spec: WorldSpec, first: GroupJoined, name: str = "world") -> None:
+        self._name = name
         self.members: dict[int, MonitoredProcess] = {}
         self.closed = False
         self._size = spec.size
@@ -114,6 +115,14 @@ class SpawnedWorld:
 
     def last_calls(self) -> list[str]:
         return self._checker.last_calls() if self._trusted else []
+
+    def write_trace(self, *, failed: bool) -> list[str]:
+        """Returns notes that say where, or why not."""
+        return (
+            self._checker.write_trace(self._name, lambda problem: None, failed=failed)
+            if self._trusted
+            else []
+        )
 
     def _stacks(self, ranks: list[int]) -> dict[int, str]:
         lines = {
