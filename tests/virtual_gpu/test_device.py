@@ -1,5 +1,6 @@
 """Runs the programs beside this file, each set in a process of its own, since virtual GPUs stay for good."""
 
+import ast
 import os
 import shutil
 from pathlib import Path
@@ -12,33 +13,62 @@ import everyrank
 from everyrank import _virtual_gpu as virtual_gpu
 from everyrank._core.model.virtual_hardware import VirtualHardware
 
+FAILURES = "failed", "error"
+
 
 @pytest.fixture(scope="module", autouse=True)
 def built():
     virtual_gpu.build.ensure_built()
 
 
-def run_programs(folder, name, **environment):
-    shutil.copy(Path(__file__).with_name(name), folder)
-    run = Project(folder).pytest(name, "--tb=short", **environment)
-    assert run.code == 0, run.output
-    return {case.outcome for case in run.cases.values()}
+def functions_of(file):
+    tree = ast.parse(Path(__file__).with_name(file).read_text())
+    return [
+        node.name for node in tree.body if isinstance(node, ast.FunctionDef) and node.name.startswith("test_")
+    ]
 
 
-def test_programs_on_virtual_gpus(tmp_path):
-    assert run_programs(tmp_path, "programs.py", **virtual_gpu.child_environment(VirtualHardware(2))) == {
-        "passed"
-    }
+@pytest.fixture(scope="module")
+def runs():
+    return {}
 
 
-def test_programs_on_real_gpus(tmp_path):
+@pytest.fixture
+def outcomes(request, runs, tmp_path, function):
+    """Those of one function's cases. One process runs all the functions that this session has selected."""
+
+    def of(file, **environment):
+        test = request.function
+        if test not in runs:
+            selected = [item for item in request.session.items if getattr(item, "function", None) is test]
+            names = [f"{file}::{item.callspec.params['function']}" for item in selected]
+            shutil.copy(Path(__file__).with_name(file), tmp_path)
+            runs[test] = Project(tmp_path).pytest(*names, "--tb=short", **environment)
+        cases = {name: case for name, case in runs[test].cases.items() if name.partition("[")[0] == function}
+        assert cases, runs[test].output
+        if failures := [f"{name}\n{case.text}" for name, case in cases.items() if case.outcome in FAILURES]:
+            pytest.fail("\n\n".join(failures), pytrace=False)
+        return {case.outcome for case in cases.values()}
+
+    return of
+
+
+@pytest.mark.parametrize("function", functions_of("programs.py"))
+def test_programs_on_virtual_gpus(outcomes):
+    assert outcomes("programs.py", **virtual_gpu.child_environment(VirtualHardware(2))) == {"passed"}
+
+
+@pytest.mark.parametrize("function", functions_of("programs.py"))
+def test_programs_on_real_gpus(outcomes):
     if virtual_gpu.installed() or not torch.cuda.device_count():
         pytest.skip("needs a real GPU")
-    assert "passed" in run_programs(tmp_path, "programs.py")
+    if "passed" not in outcomes("programs.py"):
+        pytest.skip("needs two real GPUs")
 
 
-def test_what_only_virtual_gpus_do(tmp_path):
-    assert run_programs(tmp_path, "forked_programs.py") == {"passed"}
+@pytest.mark.parametrize("function", functions_of("forked_programs.py"))
+def test_what_only_virtual_gpus_do(outcomes):
+    assert outcomes("forked_programs.py") == {"passed"}
 
 
 def test_a_child_gets_the_gpus_and_keeps_its_own_sitecustomize(tmp_path):
