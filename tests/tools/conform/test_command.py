@@ -12,7 +12,7 @@ from everyrank._front.cli.main import main
 from everyrank._tools.conform.cases import Case, Grade, Graded
 from everyrank._tools.conform.documents import ConformanceRun, as_markdown
 
-FLAWED = ["conform", "--backend", "flawed", "--import", "conform.flawed_backend", "--ranks", "2"]
+FLAWED = ["conform", "--backend", "flawed", "--import", "tools.conform.flawed_backend", "--ranks", "2"]
 
 
 @pytest.fixture(autouse=True)
@@ -57,7 +57,7 @@ def test_a_terminal_gets_a_progress_bar(monkeypatch, capsys):
 def test_the_engine_is_in_the_script(monkeypatch, capsys):
     monkeypatch.setenv("FLAW", "ignored-op")
     assert main([*FLAWED, "--engine", "spawn", "--only", "all_reduce int8 max"]) == 1
-    assert "engine='spawn', imports=['conform.flawed_backend'])" in capsys.readouterr().out
+    assert "engine='spawn', imports=['tools.conform.flawed_backend'])" in capsys.readouterr().out
 
 
 def test_list_runs_nothing(capsys):
@@ -75,7 +75,7 @@ def test_list_runs_nothing(capsys):
         (["--only", "allreduce"], "Did you mean 'all_reduce'"),
         (["--json", "nowhere/out.json"], "Cannot write"),
         (["--json", "out", "--markdown", "out"], "the same file"),
-        (["--timeout", "nan"], "seconds that one case may take"),
+        (["--timeout", "nan"], "--timeout must be a positive number"),
         (["--import", "no_such_module"], "Cannot import"),
         (["--engine", "pool"], "Leave out the pool engine"),
         (["--ranks", "64"], "from 1 to 63"),

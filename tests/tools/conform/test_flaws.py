@@ -14,7 +14,7 @@ from everyrank._tools.conform.grading import find_culprit
 from everyrank._tools.conform.selectors import Index
 from everyrank._tools.conform.target import LIMIT, Target, load
 
-IMPORTS = ("conform.flawed_backend",)
+IMPORTS = ("tools.conform.flawed_backend",)
 
 
 def run(flaw, selector, size=3, limit=LIMIT):

@@ -8,7 +8,7 @@ import torch
 from everyrank import RankCrashedError, RankFailedError, UsageError, WorldTimeoutError
 from everyrank.conformance import repeat, suite
 
-FLAWED = {"backend": "flawed", "device": "cpu", "imports": ["conform.flawed_backend"]}
+FLAWED = {"backend": "flawed", "device": "cpu", "imports": ["tools.conform.flawed_backend"]}
 
 
 def outcome(name, **keywords):
