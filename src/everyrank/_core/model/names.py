@@ -15,6 +15,11 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"rank {listed}" if len(ordered) == 1 else f"ranks {listed}"
 
 
+def counted(number: int, one: str, several: str = "") -> str:
+    """``1 rank`` or ``1,024 ranks``."""
+    return f"{number:,} {one if number == 1 else several or f'{one}s'}"
+
+
 def unknown(kind: str, given: object, known: Iterable[str]) -> str:
     """The message for a name that is none of `known`, with the likeliest correction."""
     names = sorted(known)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from everyrank._core.model.findings import Finding
+from everyrank._core.model.observed import Observed
 
 
 class Status(str, enum.Enum):
@@ -85,5 +86,6 @@ class Verdict:
     """Why the collectives were not checked, though they should have been."""
     left_out: str = ""
     """The first call that was not checked while the rest were, and why."""
+    observed: Observed = field(default_factory=Observed)
     debugged: bool = False
     """A rank has held a post-mortem."""

@@ -12,6 +12,7 @@ from contextlib import ExitStack, closing, suppress
 
 from everyrank._core.model.errors import UsageError
 from everyrank._core.model.findings import Finding
+from everyrank._core.model.observed import Observed
 from everyrank._core.model.options import At
 from everyrank._core.model.spec import WorldSpec
 from everyrank._core.model.virtual_hardware import HARDWARE_OPTIONS, VirtualHardware
@@ -184,6 +185,7 @@ class _FollowedCommand:
             _say(f"everyrank: the command was stopped at its time limit of {self._spec.timeout:g} s.")
         elif seen := ", and ".join(filter(None, [codes, "the ranks that failed" if self._deaths else ""])):
             _say(f"everyrank: see {seen} above.{verdict}")
+        _say(sum((part.observed for part in self._evidence), Observed()).report())
         return 1 if self._hung or self._timed_out or (fails and not status) else status
 
 

@@ -49,7 +49,9 @@ def main(argv: Sequence[str]) -> int:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FindingWarning)
         verdict = run_job(job, spec, os.path.basename(job.target), explain_interrupt=True)
-    return _conclude(verdict)
+    status = _conclude(verdict)
+    print(verdict.observed.report(), file=sys.stderr)
+    return status
 
 
 def _spec(size: int | str, choices: dict[str, Any], *, insist: bool) -> WorldSpec:

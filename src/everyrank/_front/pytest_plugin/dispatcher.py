@@ -19,6 +19,7 @@ import pytest
 from everyrank._core.compat import pytest_private
 from everyrank._core.model.engines import traits_of
 from everyrank._core.model.errors import UsageError, WorldError, own_faults
+from everyrank._core.model.observed import Observed
 from everyrank._core.model.spec import WorldSpec, derive_seed
 from everyrank._front.api import conditions
 from everyrank._front.api.run import required
@@ -48,6 +49,7 @@ class Dispatcher:
         self._told: set[str] = set()
         self._summary_lines: list[str] = []
         """Lines for the summary. They travel on a report, which pytest-xdist passes on."""
+        self._observed: list[Observed] = []
         self._item: pytest.Item | None = None
 
     def listener(self) -> Listener:
@@ -61,6 +63,7 @@ class Dispatcher:
             on_unchecked=None if item is None else partial(report_properties.note_unchecked, item),
             on_virtual=None if item is None else partial(report_properties.note_virtual, item),
             on_advice=None if item is None else partial(report_properties.note_advice, item),
+            on_observed=self._observed.append,
         )
 
     def tell(self, line: str) -> None:
@@ -217,6 +220,8 @@ class Dispatcher:
             report_properties.fail_despite_xfail(report)
         if self._summary_lines and call.when == "teardown":
             vars(report)["everyrank_news"], self._summary_lines = self._summary_lines, []
+        while self._observed:
+            report_properties.note_observed(report, self._observed.pop())
         return report
 
     def report_late_failure(self, text: str) -> None:

@@ -97,6 +97,7 @@ class _FastSpawn:
             # It fails nothing, since these processes may not be ranks, or may be on another machine.
             report_properties.note_unchecked(item, reason, report)
             vars(report).setdefault("everyrank_news", []).append(f"everyrank: checking is off: {reason}")
+        report_properties.note_observed(report, evidence.observed)
         for finding in evidence.advice:
             report_properties.note_advice(item, finding, report)
         ignored = diagnosis.overlooked(evidence, tally) if report.passed else []

@@ -169,6 +169,8 @@ def pytest_terminal_summary(terminalreporter: Any) -> None:
     report_properties.summarise_advice(reports, terminalreporter)
     for line in dict.fromkeys(lines):
         terminalreporter.write_line(line, yellow=True)
+    if totals := report_properties.summarise_observed(reports):
+        terminalreporter.write_line(totals)
 
 
 @pytest.fixture(scope="session")

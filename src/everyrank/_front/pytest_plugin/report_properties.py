@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import astuple
 from typing import Any
 
 import pytest
 
+from everyrank._core.model.observed import Observed
 from everyrank._core.model.variables import VIRTUAL_PROPERTY
 
 ADVICE = "everyrank-advice"
@@ -19,6 +21,18 @@ def note_unchecked(item: pytest.Item, reason: str, report: pytest.TestReport | N
 
 def note_advice(item: pytest.Item, finding: object, report: pytest.TestReport | None = None) -> None:
     _add_property(item, (ADVICE, str(finding)), report)
+
+
+def note_observed(report: pytest.TestReport, observed: Observed) -> None:
+    """As plain data, which pytest-xdist passes on."""
+    if observed.ranks:
+        vars(report).setdefault("everyrank_observed", []).append(astuple(observed))
+
+
+def summarise_observed(reports: Iterable[object]) -> str:
+    """Empty if no test started ranks that were checked."""
+    worlds = [Observed(*one) for report in reports for one in getattr(report, "everyrank_observed", ())]
+    return sum(worlds, Observed()).report() if worlds else ""
 
 
 def note_virtual(item: pytest.Item, hardware: object) -> None:

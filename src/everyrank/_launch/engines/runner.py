@@ -70,6 +70,8 @@ class Runner:
         if verdict.left_out and not self._told_left_out:
             self._told_left_out = True
             listener.tell(f"everyrank: {verdict.left_out}. Further such calls are not listed.")
+        if listener.on_observed is not None:
+            listener.on_observed(verdict.observed)
         for finding in verdict.advice:
             if listener.on_advice is not None:
                 listener.on_advice(finding)

@@ -154,6 +154,8 @@ class Monitor:
                 evidence.add(CheckingOff(reason))
             for world in self._worlds:
                 self._take_from(world)
+                if world.closed or failed:
+                    evidence.observed += world.take_observed()
                 evidence.traces += world.write_trace(failed=failed or evidence.hung or evidence.fatal)
             self._worlds = [world for world in self._worlds if not world.closed]
             # Some harnesses keep their ranks for several tests, and none of those is checked.

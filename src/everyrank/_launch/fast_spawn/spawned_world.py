@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from functools import partial
 
 from everyrank._core.compat import torch_harnesses
 from everyrank._core.model.findings import Finding
 from everyrank._core.model.names import name_ranks
+from everyrank._core.model.observed import Observed
 from everyrank._core.model.spec import WorldSpec
 from everyrank._launch.fast_spawn.messages import GroupJoined
 from everyrank._launch.fast_spawn.monitored import MonitoredProcess, since_boot
@@ -32,6 +34,7 @@ class SpawnedWorld:
         self._trusted = first.store is not None
         self._first_exit = self._stuck_at = math.inf
         self._heard_at: dict[int, float] = {}
+        self._counted = False
         self._told: list[Finding] = []
 
     def admits(self, child: MonitoredProcess, joined: GroupJoined) -> bool:
@@ -81,7 +84,7 @@ class SpawnedWorld:
         assert child.rank is not None
         self.read_calls()
         self._first_exit = min(self._first_exit, since_boot())
-        self._checker.ended(child.rank, cleanly=cleanly)
+        self._checker.ended(child.rank, cleanly=cleanly, killed=child.ended is None and not child.crashed)
 
     def poll(self) -> None:
         self.read_calls()
@@ -112,6 +115,13 @@ class SpawnedWorld:
         ]
         self._told += new
         return new
+
+    def take_observed(self) -> Observed:
+        """Only once, as for findings."""
+        counted, self._counted = self._counted, True
+        if counted or not self._trusted or not (observed := self._checker.observed()).ranks:
+            return Observed()
+        return replace(observed, ranks=len(self.members))
 
     def last_calls(self) -> list[str]:
         return self._checker.last_calls() if self._trusted else []

@@ -63,7 +63,8 @@ class Record:
 def decide(records: Sequence[Record], evidence: Evidence) -> Verdict:
     advice = tuple(evidence.advice)
     findings = [finding for finding in evidence.findings if finding not in advice]
-    verdict = replace(_merge(records, findings, evidence.fatal, evidence.spec.require), advice=advice)
+    verdict = _merge(records, findings, evidence.fatal, evidence.spec.require)
+    verdict = replace(verdict, advice=advice, observed=evidence.observed)
     if evidence.own_fault and verdict.status not in _FAILURES:
         verdict = _refused(verdict, f"{OWN_FAULT}.")
     if evidence.own_fault or any(map(_is_inexcusable, verdict.causes)):

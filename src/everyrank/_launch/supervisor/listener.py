@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from everyrank._core.model.findings import Finding
+from everyrank._core.model.observed import Observed
 from everyrank._core.model.virtual_hardware import VirtualHardware
 
 
@@ -29,3 +30,4 @@ class Listener:
     """Is told before each job that runs on virtual GPUs."""
     on_advice: Callable[[Finding], None] | None = None
     """Gets each of `Verdict.advice`. Without it, `tell` gets that of a job that passed."""
+    on_observed: Callable[[Observed], None] | None = None

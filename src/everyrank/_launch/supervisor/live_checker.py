@@ -5,7 +5,9 @@ from __future__ import annotations
 import linecache
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
+from everyrank._core.model.observed import Observed
 from everyrank._core.model.spec import WorldSpec
 from everyrank._core.system import stacks
 from everyrank._launch.supervisor.policy import Evidence
@@ -40,6 +42,7 @@ class LiveChecker:
         self._matcher = self._checker.matcher
         self._decoder = EventDecoder(self._matcher)
         self._heard: set[int] = set()
+        self._killed: set[int] = set()
         self._heard_at: dict[int, float] = {}
         self._undecided_at = math.inf
         self._next_look = -math.inf
@@ -59,7 +62,10 @@ class LiveChecker:
     def interrupted(self, rank: int) -> None:
         self._matcher.ranks[rank].interrupted = True
 
-    def ended(self, rank: int, *, cleanly: bool) -> None:
+    def ended(self, rank: int, *, cleanly: bool, killed: bool = False) -> None:
+        """A launcher may have `killed` a rank that had done its work, and whose program has not failed."""
+        if killed and not self._matcher.ranks[rank].failed:
+            self._killed.add(rank)
         self._heard.add(rank)
         if cleanly:
             self._matcher.finished(rank)
@@ -93,6 +99,12 @@ class LiveChecker:
             failed = [rank for rank, state in enumerate(matcher.ranks) if not state.finished]
             for finding in advise(matcher.observations, spec.ignore, failed=failed):
                 self.evidence.add(finding)
+        self.evidence.observed = self.observed()
+
+    def observed(self) -> Observed:
+        if not self.evidence.checking or self.evidence.unchecked:
+            return Observed()
+        return replace(self._matcher.totals(), training=self.evidence.spec.advises)
 
     def last_calls(self) -> list[str]:
         return wording.last_calls(self._matcher)

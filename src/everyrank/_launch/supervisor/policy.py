@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from everyrank._core.model.findings import Finding
 from everyrank._core.model.messages import CheckingOff, OwnFault
+from everyrank._core.model.observed import Observed
 from everyrank._core.model.spec import WorldSpec
 from everyrank._core.system.debug_log import log
 from everyrank._rules.checker import wording
@@ -62,6 +63,7 @@ class Evidence:
     """The first call that could not be checked while the rest were, and why. It fails nothing."""
     own_fault: str = ""
     """The traceback, if everyrank itself failed."""
+    observed: Observed = field(default_factory=Observed)
 
     def add(self, event: Event) -> None:
         spec = self.spec

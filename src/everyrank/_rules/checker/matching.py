@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from everyrank._core.model.findings import Finding
+from everyrank._core.model.observed import Observed
 from everyrank._rules.checker import compare
 from everyrank._rules.checker.calls import (
     GATE,
@@ -111,6 +112,9 @@ class Matcher:
             if creation is not None and len(creation.lists) > 1 and creation not in self.differing_creations:
                 self.differing_creations.append(creation)
             return
+        if group.epoch != GATE:
+            state.calls += 1
+            state.nbytes += call.nbytes
         if order is None or order.group is not group:
             order = state.order = self.order(group)
         if rank in order.errored:
@@ -224,6 +228,15 @@ class Matcher:
 
     def observed(self, rank: int, observation: object) -> None:
         self.observations[rank].append(observation)
+
+    def progressed(self, rank: int, steps: int, batches: int) -> None:
+        self.ranks[rank].steps, self.ranks[rank].batches = steps, batches
+
+    def totals(self) -> Observed:
+        """Of the calls that could be checked."""
+        counts = ((state.calls, state.nbytes, state.steps, state.batches) for state in self.ranks)
+        calls, nbytes, steps, batches = map(max, zip(*counts, strict=True))
+        return Observed() if self.blind else Observed(self.size, calls, nbytes, steps, batches)
 
     def went_blind(self, rank: int, reason: str) -> None:
         self.blind = self.blind or reason

@@ -146,6 +146,12 @@ class RankState:
     may_still_call: bool = True
     """Even if it has finished, there may be more calls: its stream has not ended, or it left threads."""
 
+    calls: int = 0
+    """How many collectives, sends and receives it has made, and their bytes."""
+    nbytes: int = 0
+    steps: int = 0
+    batches: int = 0
+
     device: DeviceQueue = field(default_factory=DeviceQueue)
 
     def in_backend(self) -> list[Op]:

@@ -126,6 +126,8 @@ class _ThreadRunner:
             world.checker.close()
         world.evidence.add_from(world.checker)
         spec = self._job.spec
+        if world.evidence.checking:
+            world.evidence.observed = world.checker.matcher.totals()
         if spec.advises and (self._trained or spec.check == "all") and not world.failed:
             world.evidence.add(not_observed(range(spec.size), ["the thread engine gives no advice"]))
         now = time.monotonic()

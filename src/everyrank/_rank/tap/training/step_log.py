@@ -65,6 +65,7 @@ class StepLog:
         self.wrappers = DdpLog(recorder, emit)
         self._tracer = Tracer(safely, missed)
         self._rank = recorder.rank
+        self._recorder = recorder
         self._loaders = loaders
         self._emit = emit
         self._safely = safely
@@ -124,6 +125,7 @@ class StepLog:
         if training.depth:
             training.depth -= 1
             return
+        self._recorder.send(("progressed", training.steps, training.steps))
         if training.has_closure:
             self._after_backward(training)
         if training.pending is None:
