@@ -11,6 +11,9 @@ import pytest
 from support.project import wait_for
 
 from everyrank import UsageError
+from everyrank._front.cli.main import main
+from everyrank._tools.ci import steps as steps_of_ci
+from everyrank._tools.ci.config import RunnerConfig
 from everyrank._virtual_gpu import build, cache
 
 COMPILER = """#!/bin/sh
@@ -71,6 +74,20 @@ def test_a_cache_holds_where_the_compiler_was_installed_at_another_time(folder):
     library = build.ensure_built()
     os.utime(folder / "compiler", (1, 1))
     assert build.ensure_built(pytest.fail) == library
+
+
+def test_the_key_for_ci_follows_the_sources_and_not_the_caches_place(folder, monkeypatch, capsys):
+    def key():
+        assert main(["ci", "build-key"]) == 0
+        return capsys.readouterr().out
+
+    first = key()
+    monkeypatch.setenv(cache.CACHE_VARIABLE, str(folder / "elsewhere"))
+    assert key() == first and not (folder / "log").exists()
+    (folder / "inner.h").write_text("// changed")
+    assert key() != first
+    kept = steps_of_ci.build_folder(RunnerConfig(env={cache.CACHE_VARIABLE: str(folder / "elsewhere")}))
+    assert build.ensure_built().is_relative_to(kept)
 
 
 def test_builds_at_once_compile_once(folder):

@@ -26,12 +26,33 @@ _NARROW_HEADERS = _SOURCES / "narrow"
 _LINK = ("-shared", "-Wl,-soname,libcuda.so.1", "-lc10", "-ltorch_cpu", "-ltorch_python", "-ldl", "-pthread")
 
 
+def key() -> str:
+    """The same on every machine that would build the same library."""
+    return str(_targets()[1].relative_to(cache.root()))
+
+
 def ensure_built(tell: Callable[[str], object] = lambda line: None) -> Path:
     """The library's path. `tell` gets a line of progress for each slow step, and none if it is cached."""
+    objects, library = _targets()
+    if cache.is_whole(library):
+        return library
+    with cache.locked(
+        library.parent, lambda: tell("waiting for another process that is building the virtual GPUs")
+    ):
+        try:
+            if not cache.is_whole(library):
+                _build(objects, library, tell)
+        except cache.CompileError as error:
+            raise UsageError(_failure(error.command, error.output)) from None
+    return library
+
+
+def _targets() -> tuple[dict[Path, Path], Path]:
+    """Each source's object file, and the library. Their names change with all that goes into them."""
     if sys.platform != "linux":
         raise UsageError(f"Virtual GPUs need Linux, and this is {sys.platform}.")
     compiler, torch_folder = _compiler(), _torch_folder()
-    key = cache.digest(
+    tools = cache.digest(
         (torch_folder / "version.py").read_bytes(),
         (torch_folder / "lib" / "libtorch_cpu.so").stat().st_size,
         sysconfig.get_config_var("SOABI"),
@@ -42,32 +63,18 @@ def ensure_built(tell: Callable[[str], object] = lambda line: None) -> Path:
         _COMPILE,
         [header.read_bytes() for header in sorted(_NARROW_HEADERS.rglob("*.h*"))],
     )
-    folder = cache.root() / "virtual-gpu" / key
+    folder = cache.root() / "virtual-gpu" / tools
     objects = {
         source: folder / f"{source.stem}-{cache.digest(_with_headers(source))}.o"
         for source in sorted(_SOURCES.glob("*.cpp"))
     }
-    library = folder / f"virtual_gpu-{cache.digest([path.name for path in objects.values()], _LINK)}.so"
-    if cache.is_whole(library):
-        return library
-    with cache.locked(folder, lambda: tell("waiting for another process that is building the virtual GPUs")):
-        try:
-            if not cache.is_whole(library):
-                _build(compiler, torch_folder, objects, library, tell)
-        except cache.CompileError as error:
-            raise UsageError(_failure(error.command, error.output)) from None
-    return library
+    return objects, folder / f"virtual_gpu-{cache.digest([path.name for path in objects.values()], _LINK)}.so"
 
 
-def _build(
-    compiler: list[str],
-    torch_folder: Path,
-    objects: dict[Path, Path],
-    library: Path,
-    tell: Callable[[str], object],
-) -> None:
+def _build(objects: dict[Path, Path], library: Path, tell: Callable[[str], object]) -> None:
     import torch
 
+    compiler, torch_folder = _compiler(), _torch_folder()
     python_headers = Path(sysconfig.get_path("include"))
     if not (python_headers / "Python.h").exists():
         raise UsageError(

@@ -50,7 +50,13 @@ resource_class = "acme/big"
 device = "cuda"
 devices = 8
 """
-TESTS = {"a": None, "b": Demand(), "c": Demand(4), "d": Demand(2, "cuda"), "e": Demand(8, "cuda")}
+TESTS = {
+    "a": None,
+    "b": Demand(),
+    "c": Demand(4, virtual=True),
+    "d": Demand(2, "cuda"),
+    "e": Demand(8, "cuda"),
+}
 
 
 def workflow(service, text=FLEET):
@@ -86,6 +92,17 @@ def test_circlecis_schema_accepts_them(tmp_path):
     write(tmp_path, files)
     done = python(tmp_path, "-m", "check_jsonschema", "--builtin-schema", "vendor.circle-ci", *files)
     assert [name for name in files if name in done.stdout] == ["wrong.yml"], done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("service", [github, circleci])
+def test_only_jobs_with_virtual_gpus_cache_their_build(service):
+    fleet = FLEET + "[[tool.everyrank.ci.runners]]\nvirtual_gpus = 2"
+    jobs = {name: str(job) for name, job in yaml.safe_load(workflow(service, fleet))["jobs"].items()}
+    caching = [name for name, job in jobs.items() if "~/.cache/everyrank/virtual-gpu" in job]
+    assert caching == ["cpu-distributed", "oldest-distributed", "virtual-gpus-distributed"]
+    text = jobs[caching[0]]
+    steps = "ci build-key > .everyrank-ci/build-key", "packages/core/.everyrank-ci/build-key", "-m pytest"
+    assert sorted(steps, key=text.index) == list(steps)
 
 
 def test_each_job_gets_its_machine_and_its_flags():

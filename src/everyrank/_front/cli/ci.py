@@ -1,4 +1,4 @@
-"""``everyrank ci plan``, ``workflow`` and ``triage``."""
+"""``everyrank ci plan``, ``workflow``, ``build-key`` and ``triage``."""
 
 from __future__ import annotations
 
@@ -38,6 +38,11 @@ def main(argv: Sequence[str]) -> int:
         return _workflow(given.service, rest, given.check)
     if rest:
         parser.error(f"unrecognized arguments: {shlex.join(rest)}")
+    if given.command == "build-key":
+        from everyrank._virtual_gpu import build
+
+        print(build.key())
+        return 0
     return _triage(given)
 
 
@@ -55,6 +60,8 @@ def _parser() -> argparse.ArgumentParser:
     one = command("workflow", "print a workflow that runs the plan", _PYTEST_ARGUMENTS)
     one.add_argument("service", choices=("github", "circleci"))
     one.add_argument("--check", type=Path, metavar="FILE", help="exit with 1 if FILE is not this workflow")
+
+    command("build-key", "print a key for caching the build of the virtual GPUs", "It builds nothing.")
 
     one = command(
         "triage", "sort the failures in JUnit XML", "Exits with 1 for new failures or missing results."

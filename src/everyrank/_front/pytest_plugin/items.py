@@ -101,6 +101,7 @@ class Requirements:
     device: str
     backend: str
     share_devices: bool
+    virtual: bool = False
 
 
 def needs(item: pytest.Item) -> Requirements | None:
@@ -115,7 +116,7 @@ def needs(item: pytest.Item) -> Requirements | None:
     )
     if "virtual_gpus" in choices(item):
         # A test that asks for virtual GPUs needs no real ones, so any machine can run it.
-        return Requirements(cast(Any, variant.size), "", "", True)
+        return Requirements(cast(Any, variant.size), "", "", True, virtual=True)
     device = "" if "device" not in named else variant.device if variant.device in named["device"] else "auto"
     backend = variant.backend if "backend" in named else ""
     return Requirements(cast(Any, variant.size), device, backend, named.get("share_devices", False))

@@ -58,7 +58,7 @@ def _demand(item: pytest.Item) -> plan.Demand | None:
         return plan.Demand(fault=str(error))
     if asked is None:
         return None
-    return plan.Demand(asked.size, asked.device, asked.backend, asked.share_devices)
+    return plan.Demand(asked.size, asked.device, asked.backend, asked.share_devices, virtual=asked.virtual)
 
 
 def _is_worker(config: pytest.Config) -> bool:

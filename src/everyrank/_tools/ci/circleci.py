@@ -60,7 +60,17 @@ def _run(config: Config, name: str, command: str, **more: str) -> dict[str, Any]
 
 
 def _set_up(config: Config, runner: RunnerConfig) -> list[Any]:
-    return ["checkout", *[_run(config, "Set up", "\n".join(runner.setup))] * bool(runner.setup)]
+    return ["checkout", *([_run(config, "Set up", "\n".join(runner.setup))] if runner.setup else [])]
+
+
+def _keeping_build(config: Config, runner: RunnerConfig, test: dict[str, Any]) -> list[Any]:
+    key = f'everyrank-build-{{{{ checksum "{steps.in_repository(config, steps.BUILD_KEY)}" }}}}'
+    return [
+        _run(config, "Name the build of the virtual GPUs", steps.build_key_command(runner)),
+        {"restore_cache": {"key": key}},
+        test,
+        {"save_cache": {"key": key, "paths": [_literal(steps.build_folder(runner))]}},
+    ]
 
 
 def _tests(config: Config, job: PlannedJob) -> dict[str, Any]:
@@ -76,14 +86,15 @@ def _tests(config: Config, job: PlannedJob) -> dict[str, Any]:
             f'echo "$status" > {_STATUS}',
         ]
     )
+    step = _run(config, "Test", test)
     return {
         **_machine(job.runner),
         "parallelism": len(job.shards),
         "steps": [
             *_set_up(config, job.runner),
-            _run(config, "Test", test),
+            *(_keeping_build(config, job.runner, step) if job.builds_virtual_gpus else [step]),
             {"store_test_results": {"path": results}},
-            *[{"store_artifacts": {"path": traces, "destination": "traces"}}] * job.distributed,
+            *([{"store_artifacts": {"path": traces, "destination": "traces"}}] if job.distributed else []),
             {"persist_to_workspace": {"root": folder, "paths": ["results"]}},
             _run(config, "Exit as pytest did", f'exit "$(cat {_STATUS})"'),
         ],

@@ -46,7 +46,16 @@ def _set_up(runner: RunnerConfig) -> list[dict[str, Any]]:
     return [
         {"uses": "actions/checkout@v7", "with": {"persist-credentials": False}},
         {"uses": "actions/setup-python@v7", "with": {"python-version": runner.python}},
-        *[{"name": "Set up", "run": _literal("\n".join(runner.setup))}] * bool(runner.setup),
+        *([{"name": "Set up", "run": _literal("\n".join(runner.setup))}] if runner.setup else []),
+    ]
+
+
+def _keep_build(config: Config, runner: RunnerConfig) -> list[dict[str, Any]]:
+    file = steps.in_repository(config, steps.BUILD_KEY).replace("'", "''")
+    key = f"everyrank-build-${{{{ hashFiles('{file}') }}}}"
+    return [
+        {"name": "Name the build of the virtual GPUs", "run": _literal(steps.build_key_command(runner))},
+        {"uses": "actions/cache@v6", "with": {"path": _literal(steps.build_folder(runner)), "key": key}},
     ]
 
 
@@ -84,9 +93,10 @@ def _tests(config: Config, job: PlannedJob) -> dict[str, Any]:
         "strategy": {"fail-fast": False, "matrix": {"shard": list(range(1, len(job.shards) + 1))}},
         "steps": [
             *_set_up(job.runner),
+            *(_keep_build(config, job.runner) if job.builds_virtual_gpus else []),
             test,
             _upload(config, f"results-{shard}", steps.RESULTS),
-            *[_upload(config, f"traces-{shard}", steps.TRACES)] * job.distributed,
+            *([_upload(config, f"traces-{shard}", steps.TRACES)] if job.distributed else []),
         ],
     }
 

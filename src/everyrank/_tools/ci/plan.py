@@ -41,6 +41,8 @@ class Demand:
     share_devices: bool = False
     fault: str = ""
     """What is wrong with the marker on this machine, such as a device whose package is not installed."""
+    virtual: bool = False
+    """It brings virtual GPUs of its own."""
 
     def __str__(self) -> str:
         ranks = "a rank on each device" if self.size == "all" else f"a world of {self.size}"
@@ -60,6 +62,7 @@ class PlannedJob:
     backend: str
     """For the tests that name none. Empty where that is the device's own."""
     shards: tuple[Shard, ...]
+    builds_virtual_gpus: bool
 
     @property
     def name(self) -> str:
@@ -157,7 +160,8 @@ def make(config: Config, tests: Tests, durations: Mapping[str, float], device_of
                 shards = split_within(ids, durations, runner.minutes * 60, min(MAX_SHARDS, len(ids)))
             first = runner.backends[0] if runner.backends else ""
             backend = first if first != _facts(runner, device_of)[1] else ""
-            jobs.append(PlannedJob(runner, distributed, backend, tuple(shards)))
+            virtual = bool(runner.virtual_gpus) or any((demand := tests[id]) and demand.virtual for id in ids)
+            jobs.append(PlannedJob(runner, distributed, backend, tuple(shards), virtual))
     return JobPlan(tuple(jobs), tuple(homeless))
 
 

@@ -21,6 +21,7 @@ BASE = f"{FOLDER}/base"
 HISTORY = f"{FOLDER}/history"
 REPORT = f"{FOLDER}/report"
 SUMMARY = f"{REPORT}/summary.md"
+BUILD_KEY = f"{FOLDER}/build-key"
 _PLAN = f"{REPORT}/plan.json"
 
 KEEP_AS_BASE = f"rm -rf {BASE}\ncp -R {RESULTS} {BASE}"
@@ -47,9 +48,19 @@ def test_command(config: Config, job: PlannedJob, shard: str) -> str:
         words.append(f"--ranks-virtual-gpus={job.runner.virtual_gpus}")
     if job.distributed:
         words.append(f"--ranks-hash-seeds=2 --ranks-trace={TRACES}")
-        words.append(f"--ranks-device={job.runner.default_device}" * (job.runner.default_device != "cpu"))
-        words.append(f"--ranks-backend={job.backend}" * bool(job.backend))
+        if job.runner.default_device != "cpu":
+            words.append(f"--ranks-device={job.runner.default_device}")
+        if job.backend:
+            words.append(f"--ranks-backend={job.backend}")
     return script([*words, shlex.join(config.args)])
+
+
+def build_key_command(runner: RunnerConfig) -> str:
+    return f"mkdir -p {FOLDER}\n{runner.interpreter} -m everyrank ci build-key > {BUILD_KEY}"
+
+
+def build_folder(runner: RunnerConfig) -> str:
+    return f"{runner.env.get('EVERYRANK_CACHE_DIR', '~/.cache/everyrank')}/virtual-gpu"
 
 
 def plan_command(config: Config, runner: RunnerConfig) -> str:
