@@ -233,8 +233,7 @@ def test_with_no_reporter_a_warning_is_pythons():
 @pytest.mark.parametrize(
     ("call", "name"),
     [
-        (lambda x: torch.cuda.CUDAGraph(), "A CUDA graph"),
-        (lambda x: torch.cuda.make_graphed_callables(torch.exp, (x,)), "A CUDA graph"),
+        (lambda x: torch.cuda.CUDAGraph().raw_cuda_graph(), "Looking into a CUDA graph"),
         (lambda x: torch.cudnn_grid_sampler(x, x), "aten::cudnn_grid_sampler"),
         (lambda x: x.to_sparse_csr(), "aten::_to_sparse_csr"),
         (lambda x: torch.nested.nested_tensor([x]) + 1, "aten::"),

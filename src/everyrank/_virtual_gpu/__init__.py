@@ -51,6 +51,9 @@ def begin_rank(*hardware: object) -> None:
     from everyrank._virtual_gpu import (
         compiling,
         extensions,
+        graphs,
+        kernel_rules,
+        kernels,
         memory_counts,
         nccl,
         operators,
@@ -68,11 +71,14 @@ def begin_rank(*hardware: object) -> None:
                 "ROCm build of torch. Ask for them before CUDA is first used, with a CPU or a CUDA build."
             )
         for part in (
+            kernel_rules,
             runtime,
             memory_counts,
             operators,
             extensions,
             refusals,
+            kernels,
+            graphs,
             compiling,
             placement,
             nccl,
@@ -95,13 +101,13 @@ def unobserved() -> Iterator[None]:
     if not installed():
         yield
         return
-    from everyrank._virtual_gpu import races
+    from everyrank._virtual_gpu import native
 
-    before = races.checker().set_observed(False)
+    before = native.checker().set_observed(False)
     try:
         yield
     finally:
-        races.checker().set_observed(before)
+        native.checker().set_observed(before)
 
 
 def child_environment(hardware: VirtualHardware, environ: Mapping[str, str] = os.environ) -> dict[str, str]:

@@ -2,31 +2,36 @@
 
 from __future__ import annotations
 
-import functools
-import importlib.machinery
-import importlib.util
 import linecache
 import os
+import re
 from collections.abc import Callable
 from types import CodeType
 from typing import Any, NamedTuple
 
-import torch
-
 from everyrank._core.system import frames
 from everyrank._virtual_gpu import native, reporting
 
-_PLUMBING, _LIBRARY = range(2)
-_BETWEEN_STREAMS, _REUSE, _WITH_HOST = range(3)
+_PLUMBING, _LIBRARY, _USER = range(3)
+_BETWEEN_STREAMS, _REUSE, _EARLY_WRITE, _WITH_HOST, _FREED_UNDER_GRAPH, _UNWRITTEN = range(6)
+_TORCHS_LIBRARIES = re.compile(
+    r"/torch/(distributed/(?!distributed_c10d|c10d_logger|_functional_coll)|nn/parallel/|optim/)"
+)
+"""The parts of torch whose lines say something, since they work on tensors of their own."""
 _TORCHS_HOOKS = "/torch/distributed/algorithms/ddp_comm_hooks/"
+_PIPELINING = "/torch/distributed/pipelining/"
 _DDPS_FIRST_BROADCAST = "/torch/distributed/utils.py:_sync_params_and_buffers"
 
 FIRST_NCCL_STREAM = 1 << 20
 """Each communicator has a stream, whose id is far above those that torch hands out."""
+_FIRST_BRANCH = 1 << 40
+"""And those of a graph's branches are above all of them."""
 
 Place = tuple[CodeType, int] | None
 Site = tuple[Place, Place, bool]
 """The user's line, the innermost line of a library below it, and whether backward came between the two."""
+
+_name_at: Callable[[int], str] | None = None
 
 
 class Party(NamedTuple):
@@ -38,57 +43,53 @@ class Party(NamedTuple):
 
     @property
     def is_nccl(self) -> bool:
-        return self.stream >= FIRST_NCCL_STREAM
+        return FIRST_NCCL_STREAM <= self.stream < _FIRST_BRANCH
 
     @property
     def place(self) -> str:
-        stream = (
-            "NCCL's stream"
-            if self.is_nccl
-            else f"stream {self.stream}"
-            if self.stream
-            else "the default stream"
-        )
+        if self.stream >= _FIRST_BRANCH:
+            stream = "a graph's branch"
+        elif self.is_nccl:
+            stream = "NCCL's stream"
+        else:
+            stream = f"stream {self.stream}" if self.stream else "the default stream"
         return f"{stream} of cuda:{self.device}"
 
+    @property
+    def name(self) -> str:
+        return self.operator.removeprefix("aten::").replace("_local_scalar_dense", "item()")
+
     def lines(self, when: str, what: str = "it") -> list[str]:
-        operator = self.operator.removeprefix("aten::").replace("_local_scalar_dense", "item()")
         return _at(
-            f"{when}, {operator} {'writes' if self.writes else 'reads'} {what} on {self.place}", self.site
+            f"{when}, {self.name} {'writes' if self.writes else 'reads'} {what} on {self.place}", self.site
         )
 
 
-@functools.cache
-def checker() -> Any:
-    """The compiled module of ``csrc/nccl.cpp``."""
-    loader = importlib.machinery.ExtensionFileLoader("_order", native.library()._name)
-    spec = importlib.machinery.ModuleSpec(loader.name, loader, origin=loader.path)
-    module = importlib.util.module_from_spec(spec)
-    loader.exec_module(module)
-    return module
+def set_namer(namer: Callable[[int], str]) -> None:
+    """`namer` says what the tensor at an address is called, or nothing."""
+    global _name_at
+    _name_at = namer
 
 
-def install(wait: Callable[[list[int], float], None]) -> None:
-    """`wait` blocks until the NCCL calls with these numbers have ended."""
-    own, torchs, pythons = frames.PACKAGE, os.path.dirname(torch.__file__) + os.sep, frames.STANDARD_LIBRARY
-    passing = ("distributed_c10d.py", "c10d_logger.py", "_functional_collectives.py")
-    files = [
-        (own, _PLUMBING),
-        *[(f"{torchs}distributed/{name}", _PLUMBING) for name in passing],
-        *[(f"{torchs}{folder}/", _LIBRARY) for folder in ("distributed", "nn/parallel", "optim", "testing")],
-        (torchs, _PLUMBING),
-        *[(f"-packages/{name}/", _PLUMBING) for name in ("_pytest", "pluggy")],
-        ("-packages/", _LIBRARY),
-        *[(text, _PLUMBING) for text in (pythons, "<frozen ", "<string>", "<eval_with_key")],
-    ]
-    checker().watch(_report, wait, files)
+def install(queue: object) -> None:
+    """`queue` is the one of ``nccl/queue.py``."""
+    native.checker().watch(_report, queue, _kind_of)
 
 
 def reset() -> None:
-    checker().forget()
+    native.checker().forget()
 
 
-def _report(kind: int, earlier: tuple[Any, ...], later: tuple[Any, ...], freed: Site) -> None:
+def _kind_of(file: str) -> int:
+    kind = frames.kinds[file]
+    if kind == frames.LIBRARY or (kind == frames.TORCH and _TORCHS_LIBRARIES.search(file)):
+        return _LIBRARY
+    return _USER if frames.is_users_file(file) else _PLUMBING
+
+
+def _report(
+    kind: int, earlier: tuple[Any, ...], later: tuple[Any, ...], freed: Site, read: int, allocated: int
+) -> None:
     first, second = Party(*earlier), Party(*later)
     library = first.site[1]
     source = f"{library[0].co_filename}:{library[0].co_name}" if library else ""
@@ -98,14 +99,18 @@ def _report(kind: int, earlier: tuple[Any, ...], later: tuple[Any, ...], freed: 
     # Lightning makes DDP on a side stream and never waits for it, so each of its users would be told.
     if kind == _BETWEEN_STREAMS and source.endswith(_DDPS_FIRST_BROADCAST):
         return
-    code, summary, details = (
-        _between_streams(first, second)
-        if kind == _BETWEEN_STREAMS
-        else _reuse(first, freed, second)
-        if kind == _REUSE
-        else _with_host(first, second)
-    )
-    reporting.report(code, summary, details)
+    # A pipeline's stages learn their shapes from a pass over empty tensors.
+    if kind == _UNWRITTEN and _PIPELINING in source:
+        return
+    wordings = {
+        _BETWEEN_STREAMS: lambda: _between_streams(first, second),
+        _REUSE: lambda: _reuse(first, freed, second),
+        _EARLY_WRITE: lambda: _early_write(first, second),
+        _WITH_HOST: lambda: _with_host(first, second),
+        _FREED_UNDER_GRAPH: lambda: _freed_under_graph(first, freed, second),
+        _UNWRITTEN: lambda: _unwritten(first.site, second, read, allocated),
+    }
+    reporting.report(*wordings[kind]())
 
 
 def _between_streams(first: Party, second: Party) -> tuple[str, str, list[str]]:
@@ -135,6 +140,50 @@ def _reuse(use: Party, freed: Site, reuse: Party) -> tuple[str, str, list[str]]:
             *reuse.lines("Then", "a new tensor"),
             "The allocator may give the new tensor the same memory, since both were allocated on one stream.",
             "Call record_stream on the first with the stream that uses it, or wait for that stream.",
+        ],
+    )
+
+
+def _early_write(use: Party, write: Party) -> tuple[str, str, list[str]]:
+    return (
+        "freed-in-use",
+        "a new tensor is written on another stream, while work on its memory's last owner may be pending.",
+        [
+            *use.lines("First", "a tensor that is then freed"),
+            *write.lines("Then", "the tensor that got its memory"),
+            "The allocator hands out memory at once, since work on the stream that allocates comes in order.",
+            "After allocating, make the other stream wait for that one. Or allocate on the other stream.",
+        ],
+    )
+
+
+def _freed_under_graph(use: Party, freed: Site, replay: Party) -> tuple[str, str, list[str]]:
+    return (
+        "freed-in-use",
+        "a CUDA graph is replayed after one of its tensors has been freed.",
+        [
+            *_at(f"First, {use.name} is captured with it", use.site),
+            *_at("Then it is freed", freed),
+            *_at("Then the graph is replayed", replay.site),
+            "A graph keeps only addresses. Keep its inputs alive, and copy_ new values into them.",
+        ],
+    )
+
+
+def _unwritten(origin: Site, reader: Party, read: int, allocated: int) -> tuple[str, str, list[str]]:
+    name = _name_at and (_name_at(read) or _name_at(allocated))
+    where = (
+        "It is allocated" if allocated else "It has come through NCCL. This rank last copied such memory from"
+    )
+    return (
+        "uninitialised",
+        f"{name or 'a tensor'} is read before anything has written it.",
+        [
+            *(_at(where, origin) if allocated or any(origin) else ["It has come from another rank."]),
+            *_at(f"Then {reader.name} reads it", reader.site),
+            "On a GPU it holds whatever was there before. Initialise or load everything that empty or "
+            "to_empty makes, and replay a graph before using its results. "
+            'If it is meant, silence this with ignore="uninitialised", or a command\'s --ignore.',
         ],
     )
 

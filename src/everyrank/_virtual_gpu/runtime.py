@@ -77,10 +77,7 @@ def install() -> None:
         _cuda_getCompiledVersion=_compiled_version,
         _cuda_canDeviceAccessPeer=lambda one, other: one != other,
         _cuda_hasPrimaryContext=lambda index: _cuda.is_initialized(),
-        _cuda_isCurrentStreamCapturing=lambda: False,
-        _cuda_get_sync_debug_mode=lambda: 0,
-        # Kernels have ended when they return, and there is no cuBLAS and no memory shared between processes.
-        _cuda_sleep=lambda cycles: None,
+        # There is no cuBLAS, and no memory shared between processes.
         _cuda_ipc_collect=lambda: None,
         _cuda_clearCublasWorkspaces=lambda: None,
         _accelerator_deviceCount=lambda: len(_visible()),
@@ -110,7 +107,6 @@ def install() -> None:
     ):
         setattr(torch, f"_cufft_{name}", lambda *arguments: 0)
     vars(torch._C._distributed_c10d).update(_hash_tensors=_hash_tensors)
-    _cuda.graphs._cuda_isCurrentStreamCapturing = torch._C._cuda_isCurrentStreamCapturing
     # DataParallel then adds gradients by copying them.
     _cuda.nccl.is_available = lambda tensors: False
     if not hasattr(_cuda.nvtx._nvtx, "rangeStartA"):

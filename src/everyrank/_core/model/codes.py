@@ -32,6 +32,7 @@ CODES: Mapping[str, Literal["error", "warning", "advice"]] = {
     "file-on-other-node": "advice",
     "folder-by-clock": "advice",
     "unused-parameters": "advice",
+    "uninitialised": "advice",
     "nothing-distributed": "advice",
     "not-observed": "advice",
 }

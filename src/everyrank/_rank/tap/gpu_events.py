@@ -8,12 +8,15 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
+import torch
+
 from everyrank import _virtual_gpu
-from everyrank._core.compat import torch_tensors
+from everyrank._core.compat import torch_modules, torch_tensors, torch_training
 from everyrank._core.model.findings import Finding
 from everyrank._core.system import frames
-from everyrank._rank.tap.recorder import Active, Recorder
-from everyrank._virtual_gpu import nccl, reporting
+from everyrank._rank.inspection import modules
+from everyrank._rank.tap.recorder import Active, DefinedCall, Recorder
+from everyrank._virtual_gpu import nccl, races, reporting
 
 _Claim = tuple[Recorder, int] | None
 """A call's number in the record of the test that made it. None for one that the tap did not see."""
@@ -22,6 +25,26 @@ _Claim = tuple[Recorder, int] | None
 def attach(supervised: bool) -> None:
     _virtual_gpu.set_reporter(partial(_report, supervised))
     nccl.set_observer(_NcclEvents())
+    races.set_namer(_name_at)
+
+
+def _name_at(address: int) -> str:
+    """The smallest tensor of any model that has this byte."""
+    found = []
+    with torch_tensors.plain_tensors():
+        for root in modules.LiveModules().roots():
+            for path, module in modules.named_modules(root):
+                # During a forward pass, FSDP makes parameters plain attributes.
+                parameters = vars(module) | torch_modules.parameters(module)
+                for kind, held in (("parameter", parameters), ("buffer", torch_modules.buffers(module))):
+                    for name, tensor in held.items():
+                        plain = (
+                            torch_training.local_tensor(tensor) if isinstance(tensor, torch.Tensor) else None
+                        )
+                        if plain is not None and 0 <= address - plain.data_ptr() < plain.nbytes:
+                            label = f"the {kind} {modules.joined(path, name)} ({type(module).__name__})"
+                            found.append((plain.nbytes, label))
+    return min(found)[1] if found else ""
 
 
 def _report(supervised: bool, finding: Finding) -> None:
@@ -30,7 +53,9 @@ def _report(supervised: bool, finding: Finding) -> None:
         reporting.report_here(finding)
     else:
         # Each rank makes the same mistake on a device of its own.
-        recorder.send(("found", finding, re.sub(r"(?i)(cuda:|rank |stream )\d+", "", str(finding))))
+        # Only some may hold the shard that was left unwritten, and the others get it from those.
+        text = finding.summary + finding.details[-2] if finding.code == "uninitialised" else str(finding)
+        recorder.send(("found", finding, re.sub(r"(?i)(cuda:|rank |stream )\d+", "", text)))
 
 
 def _numbers(claims: Sequence[_Claim]) -> list[int]:
@@ -41,15 +66,31 @@ class _NcclEvents:
     """Follows `nccl.queue.QueueObserver`."""
 
     def connecting(self, ranks: Sequence[int], pair: bool) -> None:
-        if (recorder := Active.recorder) and (number := recorder.thread.issuing):
-            recorder.send(("connecting", number, tuple(ranks), pair))
+        if (recorder := Active.recorder) and (issuing := recorder.thread.issuing):
+            recorder.send(("connecting", issuing[0], tuple(ranks), pair))
 
     def claim(self, pair: bool) -> _Claim:
-        if (recorder := Active.recorder) and (number := recorder.thread.issuing):
-            recorder.thread.issuing = 0
-            recorder.queue.append(("enqueued", number, pair))
-            return recorder, number
+        if (recorder := Active.recorder) and (issuing := recorder.thread.issuing):
+            recorder.thread.issuing = None
+            recorder.queue.append(("enqueued", issuing[0], pair))
+            return recorder, issuing[0]
         return None
+
+    def set_aside(self) -> DefinedCall | None:
+        if (recorder := Active.recorder) and (issuing := recorder.thread.issuing):
+            recorder.thread.issuing = None
+            # A call that is enqueued and never starts meets no other.
+            recorder.queue += [("enqueued", issuing[0], False), ("ran", [issuing[0]], False)]
+            return issuing[1]
+        return None
+
+    def claim_again(self, captured: DefinedCall | None, pair: bool) -> _Claim:
+        if captured is None or (recorder := Active.recorder) is None:
+            return None
+        pending = recorder.issue(recorder.define(captured.call, captured.origin))
+        recorder.queue.append(("enqueued", pending.number, pair))
+        pending.end()
+        return recorder, pending.number
 
     def started(self, claims: list[_Claim]) -> None:
         if (recorder := Active.recorder) and (numbers := _numbers(claims)):

@@ -108,7 +108,7 @@ def _kernel(operator: Operator, op: Any) -> Callable[..., Any]:
             )
 
         pending = recorder.issue(defined)
-        recorder.thread.issuing = pending.number
+        recorder.thread.issuing = pending.number, defined
         try:
             result = _in_backend(onward, past_tap(keyset), args)
         except BaseException as error:

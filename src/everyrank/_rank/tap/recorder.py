@@ -220,8 +220,8 @@ class _PerThread(threading.local):
     newest: tuple[Any, PendingCall] | None = None
     """The latest work and its call. Holding it until torch returns makes the caller get this very object.
     Holding it for longer would change the program: gloo cancels a send whose work is dropped."""
-    issuing = 0
-    """The number of the latest call that the thread has handed to a backend."""
+    issuing: tuple[int, DefinedCall] | None = None
+    """The latest call that the thread has handed to a backend, and its number."""
     helper: list[PendingCall] | None = None
     """The calls so far of the blocking helper that the thread is in."""
     messages: list[PendingCall] | None = None

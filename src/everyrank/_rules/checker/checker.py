@@ -12,7 +12,7 @@ from everyrank._rules.checker.matching import Matcher, Mismatch
 from everyrank._rules.checker.stalls import Doubt, Need, NeedFinder, Stall, find_stall, unanswered
 from everyrank._rules.checker.state import Op
 
-_MOST_SHOWN = {"error": 3, "warning": 10}
+_MOST_SHOWN = {"error": 3, "warning": 10, "advice": 10}
 _DIVERGED = ("collective-mismatch", "peer-finished", "deadlock")
 
 

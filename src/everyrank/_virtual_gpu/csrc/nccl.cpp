@@ -4,15 +4,28 @@
 
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <c10/util/ScopeExit.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
+#include <torch/version.h>
 
 #include <set>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "order_calls.h"
 
+// For methods that older versions of torch lack. On those that have them, a changed signature must not go unnoticed.
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 13
+#define OVERRIDE_SINCE_2_13 override
+#else
+#define OVERRIDE_SINCE_2_13
+#endif
+
 namespace everyrank {
+
+// In kernels.cpp. A CPU tensor over the same bytes, which it does not own.
+at::Tensor kept_view(const at::Tensor& tensor);
+
 namespace {
 
 using at::Tensor;
@@ -22,7 +35,7 @@ using Lists = std::vector<Tensors>;
 using WorkPtr = intrusive_ptr<c10d::Work>;
 
 // Set by `watch`, and kept for ever.
-py::handle on_race, on_wait, set_eval_frame;
+py::handle on_race, call_queue, set_eval_frame;
 
 // Goes around each call of our Python, which may come from compiled code and must not be traced with it.
 struct InPython {
@@ -47,7 +60,8 @@ py::object describe(const order::Party& party) {
 void report(const order::Race& race) noexcept {
   InPython python;
   try {
-    on_race(static_cast<int>(race.kind), describe(race.earlier), describe(race.later), describe(race.freed));
+    on_race(static_cast<int>(race.kind), describe(race.earlier), describe(race.later), describe(race.freed),
+            race.read, race.source);
   } catch (py::error_already_set& error) {
     // This may be inside a signal handler, or a call that is half queued, so the interpreter raises it at its next
     // step.
@@ -62,23 +76,61 @@ void report(const order::Race& race) noexcept {
 
 void wait(const order::Calls& calls, double seconds) {
   InPython python;
-  on_wait(calls, seconds);
+  call_queue.attr("wait")(calls, seconds);
+}
+
+bool end_soon(const order::Calls& calls) {
+  InPython python;
+  return call_queue.attr("end_soon")(calls).cast<bool>();
+}
+
+void submit(const char* name, std::function<void()> compute, order::Enqueue enqueue) {
+  InPython python;
+  call_queue.attr("submit_kernel")(name, py::cpp_function(compute, py::call_guard<py::gil_scoped_release>()),
+                                   py::cpp_function(enqueue));
+}
+
+// Any thread may copy this, or drop it.
+std::shared_ptr<py::object> shared(py::object object) {
+  return {new py::object(std::move(object)), [](py::object* held) {
+            if (!Py_IsInitialized()) return;
+            py::gil_scoped_acquire gil;
+            delete held;
+          }};
+}
+
+const char* for_ever(const std::string& name) {
+  static auto& names = *new std::set<std::string>;
+  return names.insert(name).first->c_str();
+}
+
+order::Touches touches_of(const Tensors& reads, order::Use reading, const Tensors& writes) {
+  order::Touches touches;
+  for (const Tensor& tensor : writes) touches.add(tensor.unsafeGetTensorImpl(), order::Use::write);
+  for (const Tensor& tensor : reads) touches.add(tensor.unsafeGetTensorImpl(), reading);
+  return touches;
 }
 
 c10::Stream current_stream(c10::Device device) { return c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(device); }
+
+void record_on(c10::Stream stream, const Tensors& tensors) {
+  for (const Tensor& tensor : tensors)
+    c10::impl::VirtualGuardImpl(c10::kCUDA).recordDataPtrOnStream(tensor.storage().data_ptr(), stream);
+}
 
 class Work final : public c10d::Work {
  public:
   // For a call inside a batch, whose end has the real work.
   Work() = default;
 
-  Work(c10::Stream stream, const char* title, const Tensors& inputs, Tensors outputs, bool blocks_host)
+  Work(c10::Stream stream, const char* title, const Tensors& inputs, Tensors outputs, Tensors kept, bool blocks_host)
       : c10d::Work(-1, c10d::OpType::UNKNOWN, title, inputs),
-        device_(stream.device()),
+        stream_(stream),
         end_(order::new_event(), order::delete_event),
         outputs_(std::move(outputs)),
+        kept_(std::move(kept)),
         blocks_host_(blocks_host),
-        future_(c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::vector{device_})) {
+        future_(c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::vector{stream.device()})) {
     order::record_event(end_.get(), stream);
     // As NCCL's, the future is complete at once, and makes the streams of those who use it wait.
     c10::StreamGuard on(stream);
@@ -86,13 +138,19 @@ class Work final : public c10d::Work {
     finish();
   }
 
+  // With no wait, torch's watchdog keeps the tensors until the call is complete.
+  ~Work() override { record_on(stream_, kept_); }
+
   bool isCompleted() override { return order::query_event(end_.get()); }
   Tensors result() override { return outputs_; }
   intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_ ? future_ : c10d::Work::getFuture(); }
-  void blockCurrentStream() { order::wait_event(end_.get(), current_stream(device_)); }
+  void blockCurrentStream() OVERRIDE_SINCE_2_13 { order::wait_event(end_.get(), current_stream(stream_.device())); }
 
   void synchronize() override {
     blockCurrentStream();
+    std::unique_lock lock(mutex_);
+    Tensors released = std::exchange(kept_, {});
+    lock.unlock();
     c10d::Work::synchronize();
   }
 
@@ -103,45 +161,75 @@ class Work final : public c10d::Work {
   }
 
  private:
-  c10::Device device_ = c10::kCUDA;
+  c10::Stream stream_{c10::Stream::DEFAULT, c10::kCUDA};
   std::shared_ptr<order::Event> end_;
-  Tensors outputs_;
+  Tensors outputs_, kept_;
   bool blocks_host_ = false;
   intrusive_ptr<c10::ivalue::Future> future_;
 };
 
-order::Tensors implementations(const Tensors& tensors) {
-  order::Tensors all;
-  for (const Tensor& tensor : tensors) all.push_back(tensor.unsafeGetTensorImpl());
-  return all;
-}
-
-// Returns the call's work and the calls that it must wait for. NCCL keeps the calls of one communicator in order,
-// whatever their streams, which is done here by way of the communicator's own.
-py::tuple queue_call(int64_t call, const std::string& title, int device, int64_t communicator, bool on_current_stream,
-                     bool blocks_host, const Tensors& reads, const Tensors& writes, Tensors results) {
-  static auto& titles = *new std::set<std::string>;
-  const char* name = titles.insert(title).first->c_str();
+// Puts a call on its stream, or in the graph that is being captured there. `submit` gives it to the queue, each time
+// that it is to run. NCCL keeps the calls of one communicator in order, whatever their streams, which is done here by
+// way of the communicator's own.
+WorkPtr issue(py::object submit, const std::string& title, int device, int64_t communicator, bool on_current_stream,
+              bool blocks_host, bool keeps, const Tensors& reads, const Tensors& writes, Tensors results) {
+  const char* name = for_ever(title);
   c10::Stream own(c10::Stream::UNSAFE, c10::Device(c10::kCUDA, device), communicator);
   c10::Stream current = current_stream(own.device());
   c10::Stream stream = on_current_stream ? current : own;
+  order::Touches touches = touches_of(reads, order::Use::move, writes);
+  order::Replay run = [=, submit = shared(std::move(submit))](c10::Stream stream, const order::Site& site) {
+    InPython python;
+    (*submit)(py::cpp_function([&](int64_t call) {
+      order::wait_stream(stream, own);
+      order::Calls earlier = order::queue_call(call, stream, name, site, touches);
+      order::wait_stream(own, stream);
+      order::expect_from_peers(touches);
+      return earlier;
+    }));
+  };
   bool observed = order::set_observed(true);
-  order::wait_stream(stream, on_current_stream ? own : current);
-  order::Calls earlier = order::queue_call(call, stream, name, implementations(reads), implementations(writes));
-  if (on_current_stream) {
-    order::wait_stream(own, current);
-  } else {
-    for (const Tensors* tensors : {&reads, &writes}) {
-      for (const Tensor& tensor : *tensors) order::record_stream(tensor.storage().data(), own);
-    }
+  auto restore = c10::make_scope_exit([&] { order::set_observed(observed); });
+  order::wait_stream(stream, current);
+  if (!order::record(stream, name, touches, run)) run(stream, order::current_site());
+  Tensors kept;
+  if (!on_current_stream) {
+    for (const Tensors* tensors : {&reads, &writes}) kept.insert(kept.end(), tensors->begin(), tensors->end());
   }
-  order::set_observed(observed);
-  WorkPtr work =
-      c10::make_intrusive<Work>(stream, name, reads.empty() ? writes : reads, std::move(results), blocks_host);
-  return py::make_tuple(work, earlier);
+  if (!keeps) record_on(own, std::exchange(kept, {}));
+  return c10::make_intrusive<Work>(stream, name, reads.empty() ? writes : reads, std::move(results), std::move(kept),
+                                   blocks_host);
 }
 
-// Methods that only some versions of torch have are not marked `override`.
+// A kernel that is not one of torch's. kernels.py says what `run` gets and returns.
+void launch(const std::string& name, int device, py::object run, const Tensors& reads, const Tensors& writes,
+            bool traced) {
+  order::Task task{for_ever(name), touches_of(reads, order::Use::read, writes)};
+  Tensors views;
+  for (const Tensors* tensors : {&reads, &writes}) {
+    for (const Tensor& tensor : *tensors) views.push_back(kept_view(tensor));
+  }
+  auto call = [run = shared(std::move(run)), views] {
+    c10::impl::ExcludeDispatchKeyGuard plain(c10::autocast_dispatch_keyset | c10::python_ks);
+    return (*run)(*py::cast(views));
+  };
+  if (traced) {
+    task.trace = [call] {
+      InPython python;
+      auto [reads, writes] = call().cast<std::pair<Tensors, Tensors>>();
+      return touches_of(reads, order::Use::move, writes);
+    };
+  } else {
+    task.prepare = [call] {
+      return [call] {
+        InPython python;
+        call();
+      };
+    };
+  }
+  order::launch(current_stream(c10::Device(c10::kCUDA, device)), std::move(task));
+}
+
 struct Backend final : c10d::Backend {
   py::object group;
 
@@ -165,20 +253,22 @@ struct Backend final : c10d::Backend {
 
   const std::string getBackendName() const override { return "nccl"; }
   bool supportsSplitting() const override { return true; }
-  bool supportsCoalescing() const { return true; }
+  bool supportsCoalescing() const OVERRIDE_SINCE_2_13 { return true; }
   void setSequenceNumberForGroup() override {}
   uint64_t getSequenceNumberForGroup() override { return ask<uint64_t>("sequence_number"); }
-  intrusive_ptr<Options> getBackendOptions() { return ask<intrusive_ptr<Options>>("get_options"); }
-  void setTimeout(std::chrono::milliseconds timeout) { ask<void>("set_timeout", timeout.count() / 1000.0); }
+  intrusive_ptr<Options> getBackendOptions() OVERRIDE_SINCE_2_13 { return ask<intrusive_ptr<Options>>("get_options"); }
+  void setTimeout(std::chrono::milliseconds timeout) OVERRIDE_SINCE_2_13 {
+    ask<void>("set_timeout", timeout.count() / 1000.0);
+  }
   void eagerConnectSingleDevice(at::Device device) override { ask<void>("bind", int{device.index()}); }
   void startCoalescing() override { ask<void>("start_batch"); }
   WorkPtr endCoalescing() override { return ask("end_batch"); }
   void waitForPendingWorks() override { ask<void>("drain"); }
-  void shutdown() { ask<void>("shutdown"); }
-  void abort() { ask<void>("abort"); }
+  void shutdown() OVERRIDE_SINCE_2_13 { ask<void>("shutdown"); }
+  void abort() OVERRIDE_SINCE_2_13 { ask<void>("abort"); }
 
   intrusive_ptr<c10d::Backend> split(const intrusive_ptr<c10d::Store>& store, const std::vector<int>& ranks,
-                                     const intrusive_ptr<Options>& options) {
+                                     const intrusive_ptr<Options>& options) OVERRIDE_SINCE_2_13 {
     return ask<intrusive_ptr<c10d::Backend>>("split", store, ranks, options);
   }
 
@@ -210,6 +300,7 @@ struct Backend final : c10d::Backend {
   WorkPtr gather(Lists& outputs, Tensors& inputs, const c10d::GatherOptions& options) override {
     return ask("collective", "gather", options, outputs, inputs);
   }
+  // 2.13 lacks this one.
   WorkPtr gather_single(Tensor& output, Tensor& input, const c10d::GatherOptions& options) {
     return ask("collective", "gather_single", options, Tensors{output}, Tensors{input});
   }
@@ -245,15 +336,15 @@ struct Backend final : c10d::Backend {
   }
 };
 
-void watch(py::object race, py::object waiting, const std::vector<std::pair<std::string, int>>& files) {
+void watch(py::object race, py::object queue, py::object classify) {
   on_race = race.release();
-  on_wait = waiting.release();
+  call_queue = queue.release();
   set_eval_frame = py::object(py::module_::import("torch._C._dynamo.eval_frame").attr("set_eval_frame")).release();
-  std::vector<std::pair<std::string, order::FileKind>> kinds;
-  for (const auto& [text, kind] : files) kinds.emplace_back(text, static_cast<order::FileKind>(kind));
-  order::classify_files(std::move(kinds));
-  order::report = report;
-  order::wait = wait;
+  order::classify_files(py::cpp_function([classify](py::object file) {
+                          InPython python;
+                          return classify(file);
+                        }).release().ptr());
+  order::python = {report, wait, end_soon, submit};
 }
 
 }  // namespace
@@ -264,7 +355,16 @@ PYBIND11_MODULE(_order, module) {
   module.def("watch", watch);
   module.def("forget", order::forget);
   module.def("set_observed", order::set_observed);
-  module.def("queue_call", queue_call);
+  module.def("issue", issue);
+  module.def("launch", launch);
+  module.def("replay", [](uintptr_t graph) {
+    py::gil_scoped_release free;
+    order::replay(*reinterpret_cast<order::Graph*>(graph));
+  });
+  module.def("host_reads", [](const Tensor& tensor) {
+    bool plain = tensor.is_cpu() && tensor.has_storage() && !tensor.key_set().has_any(order::kWrappers);
+    if (plain) order::host_touches(touches_of({tensor}, order::Use::read, {}));
+  });
   module.def("finish_call", order::finish_call);
   module.def("fail_call", order::fail_call);
   module.def("batched_work", []() -> WorkPtr { return c10::make_intrusive<Work>(); });

@@ -1,81 +1,57 @@
 #include "order_state.h"
 
-#include <c10/core/TensorImpl.h>
 #include <pthread.h>
 
-#include <optional>
+#include <atomic>
+
+#include "device.h"
 
 namespace everyrank::order {
 
-void (*report)(const Race&) noexcept = nullptr;
-void (*wait)(const Calls&, double) = nullptr;
+Python python;
 
 thread_local bool observed = true;
 
-struct Event {
-  Clock clock;
-};
-
 namespace {
 
-using Lock = std::unique_lock<std::mutex>;
+// More than one, so that asking about an event and then about its stream gives two noes.
+constexpr int kDenials = 3;
 
-template <class Item, class Test>
-void drop(std::vector<Item>& items, const Test& test) {
-  items.erase(std::remove_if(items.begin(), items.end(), test), items.end());
-}
-
-Timeline& timeline_of(c10::Stream stream) {
-  auto [entry, added] = checker().timelines.try_emplace({stream.device_index(), stream.id()});
-  if (added) std::tie(entry->second.device, entry->second.id) = entry->first;
-  return entry->second;
-}
-
-Timestamp advance(Timeline& timeline) {
-  Timestamp stamp{&timeline, ++timeline.tick};
-  timeline.clock.join(stamp);
-  return stamp;
-}
-
-Calls calls_before(const Clock& clock) {
-  Calls calls;
-  for (auto [timeline, tick] : clock.stamps) {
-    auto after = std::lower_bound(timeline->calls.begin(), timeline->calls.end(), std::pair(tick + 1, int64_t{0}));
-    if (after != timeline->calls.begin()) calls.push_back(std::prev(after)->second);
-  }
-  return calls;
-}
+std::atomic<int> sync_debug_mode{0};
 
 // The host waits for all that the clock covers. It is a copy, since its stream may go on meanwhile.
 void complete(Lock& lock, Clock clock, double seconds = 0) {
   if (Calls calls = calls_before(clock); !calls.empty()) {
     lock.unlock();
-    wait(calls, seconds);
+    python.wait(calls, seconds);
     lock.lock();
   }
-  for (auto [timeline, tick] : clock.stamps) timeline->complete = std::max(timeline->complete, tick);
-  for (Block* block : std::set(checker().protected_blocks)) protect(*block);
+  for (auto [timeline, tick] : clock.stamps) {
+    if (tick <= timeline->complete) continue;
+    timeline->complete = tick;
+    timeline->denials = 0;
+    end_copies(*timeline);
+  }
 }
 
 bool query(Lock& lock, const Clock& clock) {
+  bool failed = false, denied = false;
   for (int64_t call : calls_before(clock)) {
     if (!checker().calls.at(call).failed) return false;
+    failed = true;
   }
+  for (Timestamp stamp : clock.stamps) {
+    if (!is_complete(stamp) && stamp.timeline->denials++ < kDenials) denied = true;
+  }
+  if (denied && !failed) return false;
   complete(lock, clock);
   return true;
 }
 
-std::optional<Layout> layout_of(const c10::TensorImpl* tensor) {
-  if (!tensor || !tensor->has_storage() || tensor->numel() == 0) return std::nullopt;
-  auto* base = static_cast<const char*>(tensor->unsafe_storage().data());
-  if (!base) return std::nullopt;
-  int64_t item = tensor->itemsize();
-  const char* data = base + tensor->storage_offset() * item;
-  if (tensor->is_contiguous()) return Layout(data, tensor->numel() * item);
-  std::vector<Layout::Dimension> dimensions;
-  for (int64_t at = 0; at < tensor->dim(); at++)
-    dimensions.emplace_back(tensor->strides()[at] * item, tensor->sizes()[at]);
-  return Layout(data, item, std::move(dimensions));
+void tell_of_synchronization() {
+  const char* words = "called a synchronizing CUDA operation";
+  TORCH_CHECK(sync_debug_mode < 2, words);
+  if (sync_debug_mode) TORCH_WARN(words);
 }
 
 // The access that races with this one. Of several, a write says more than a read, and a late one more than an early
@@ -84,8 +60,10 @@ const Access* rival_of(const Block& block, const Layout& layout, const Access& a
   const Clock& clock = access.stamp.timeline->clock;
   const Access* rival = nullptr;
   for (const History& history : block.histories) {
-    if (clock.covers(history.latest)) continue;
-    for (const auto& [part, other] : history.accesses) {
+    if (clock.covers(history.latest.stamp)) continue;
+    Layout earliest(reinterpret_cast<void*>(layout.begin - history.longest), 0);
+    for (auto entry = history.accesses.lower_bound({earliest, false}); entry != history.accesses.end(); ++entry) {
+      const auto& [part, other] = *entry;
       if (part.first.begin >= layout.end) break;
       if (!(access.write || other.write) || clock.covers(other.stamp) || !layout.overlaps(part.first)) continue;
       if (!rival || std::pair(other.write, other.stamp.tick) > std::pair(rival->write, rival->stamp.tick))
@@ -95,43 +73,12 @@ const Access* rival_of(const Block& block, const Layout& layout, const Access& a
   return rival;
 }
 
-// Checks an access against the block's earlier ones, and adds it to them.
-void note(Block& block, const Layout& layout, const Access& access, std::vector<Race>& races) {
-  Timeline* timeline = access.stamp.timeline;
-  block.prune();
-  if (const Access* rival = rival_of(block, layout, access)) {
-    races.push_back({Race::between_streams, rival->party(), access.party(), {}});
-  }
-  if (access.write) {
-    for (const auto& leftover : block.inherited) {
-      if (leftover->reported || timeline->clock.covers(leftover->access.stamp)) continue;
-      leftover->reported = true;
-      races.push_back({Race::reuse, leftover->access.party(), access.party(), leftover->freed});
-    }
-    block.inherited.clear();
-    if (layout.outer.empty() && layout.begin == block.begin && layout.end >= block.end) {
-      drop(block.histories, [&](const History& history) { return timeline->clock.covers(history.latest); });
-    }
-  }
-  auto own = std::find_if(block.histories.begin(), block.histories.end(),
-                          [&](const History& history) { return history.latest.timeline == timeline; });
-  History& history = own == block.histories.end() ? block.histories.emplace_back() : *own;
-  history.latest = access.stamp;
-  history.accesses.insert_or_assign({layout, access.write}, access);
+void record_on(Event& event, Timeline& timeline) {
+  if (!capture_record(event, timeline)) event = {timeline.clock};
 }
 
-// The caching allocator hands a freed block to the next allocation on the same stream, after waiting only for the
-// streams that were recorded. These are the accesses that such an allocation would not come after.
-std::vector<Access> unawaited(const Block& block) {
-  std::vector<Access> accesses;
-  for (const History& history : block.histories) {
-    auto waits = [&](const Timeline* timeline) { return timeline->clock.covers(history.latest); };
-    if (waits(block.owner) || std::any_of(block.recorded.begin(), block.recorded.end(), waits)) continue;
-    auto last = std::find_if(history.accesses.begin(), history.accesses.end(),
-                             [&](const auto& entry) { return entry.second.stamp.tick == history.latest.tick; });
-    accesses.push_back(last->second);
-  }
-  return accesses;
+void wait_on(const Event& event, Timeline& waiter) {
+  if (!capture_wait(event, waiter)) waiter.clock.join(event.clock);
 }
 
 }  // namespace
@@ -159,15 +106,11 @@ void Clock::join(const Clock& other) {
              [](Timestamp a, Timestamp b) { return std::tie(a.timeline, b.tick) < std::tie(b.timeline, a.tick); });
   both.erase(std::unique(both.begin(), both.end(), [](Timestamp a, Timestamp b) { return a.timeline == b.timeline; }),
              both.end());
-  drop(both, is_complete);
+  std::erase_if(both, [](Timestamp stamp) { return is_complete(stamp); });
   stamps = std::move(both);
 }
 
 Party Access::party() const { return {name, write, stamp.timeline->device, stamp.timeline->id, site}; }
-
-void Block::prune() {
-  drop(histories, [](const History& history) { return is_complete(history.latest); });
-}
 
 const std::shared_ptr<Block>* Checker::find(Address address) {
   auto after = blocks.upper_bound(address);
@@ -187,30 +130,102 @@ Checker& checker() {
   return *one;
 }
 
+Timeline& timeline_of(c10::Stream stream) {
+  auto [entry, added] = checker().timelines.try_emplace({stream.device_index(), stream.id()});
+  if (added) std::tie(entry->second.device, entry->second.id) = entry->first;
+  return entry->second;
+}
+
+Timestamp advance(Timeline& timeline) {
+  Timestamp stamp{&timeline, ++timeline.tick};
+  timeline.clock.join(stamp);
+  return stamp;
+}
+
+Calls calls_before(const Clock& clock) {
+  Calls calls;
+  for (auto [timeline, tick] : clock.stamps) {
+    auto after = std::lower_bound(timeline->calls.begin(), timeline->calls.end(), std::pair(tick + 1, int64_t{0}));
+    if (after != timeline->calls.begin()) calls.push_back(std::prev(after)->second);
+  }
+  return calls;
+}
+
+void note(Block& block, const Layout& layout, const Access& access, std::vector<Race>& races) {
+  Timeline* timeline = access.stamp.timeline;
+  std::erase_if(block.histories, [](const History& history) { return is_complete(history.latest.stamp); });
+  if (const Access* rival = rival_of(block, layout, access)) {
+    races.push_back({Race::between_streams, rival->party(), access.party()});
+  }
+  if (access.write) {
+    for (const auto& left : block.inherited) {
+      if (left->reported || timeline->clock.covers(left->access.stamp)) continue;
+      left->reported = true;
+      races.push_back(
+          {left->awaited ? Race::early_write : Race::reuse, left->access.party(), access.party(), left->freed});
+    }
+    block.inherited.clear();
+    if (layout.is_unbroken() && layout.begin == block.begin && layout.end >= block.end) {
+      std::erase_if(block.histories,
+                    [&](const History& history) { return timeline->clock.covers(history.latest.stamp); });
+    }
+  }
+  auto own = std::find_if(block.histories.begin(), block.histories.end(),
+                          [&](const History& history) { return history.latest.stamp.timeline == timeline; });
+  History& history = own == block.histories.end() ? block.histories.emplace_back() : *own;
+  history.latest = access;
+  history.longest = std::max<int64_t>(history.longest, layout.end - layout.begin);
+  history.accesses.insert_or_assign({layout, access.write}, access);
+}
+
+void release_if_unused(Lock& lock, std::shared_ptr<Block> block) {
+  if (!block->release || block->holders) return;
+  checker().blocks.erase(block->begin);
+  lock.unlock();
+  block->release();
+  lock.lock();
+}
+
+Hold::Hold(const Touches& touches) {
+  for (const Touch& touch : touches) {
+    if (auto* block = checker().find(touch.layout.begin)) blocks.emplace_back(*block)->holders++;
+  }
+}
+
+Hold::~Hold() {
+  Lock lock(checker().mutex);
+  for (auto& block : blocks) {
+    block->holders--;
+    release_if_unused(lock, block);
+  }
+}
+
 void announce(const Race& race) {
   Lock lock(checker().mutex);
-  Site other = race.kind == Race::reuse ? race.freed : race.later.site;
-  bool fresh = checker()
-                   .reported.emplace(race.kind, std::min(race.earlier.site, other), std::max(race.earlier.site, other))
-                   .second;
+  bool about_a_free = race.kind == Race::reuse || race.kind == Race::freed_under_graph;
+  Site one = race.kind == Race::freed_under_graph ? race.freed : race.earlier.site;
+  Site other = about_a_free ? race.freed : race.later.site;
+  // One allocation gives one report, however many kernels read it.
+  if (race.kind == Race::unwritten) other = one;
+  bool fresh = checker().reported.emplace(race.kind, std::min(one, other), std::max(one, other)).second;
   lock.unlock();
-  if (fresh && report) report(race);
+  if (fresh && python.report) python.report(race);
 }
 
 void forget() {
   Lock lock(checker().mutex);
   for (auto& [key, timeline] : checker().timelines) {
     timeline.complete = timeline.calls.empty() ? timeline.tick : timeline.calls.front().first - 1;
+    timeline.denials = 0;
+    end_copies(timeline);
   }
   checker().reported.clear();
   checker().forked = false;
-  complete(lock, {});
 }
 
 bool set_observed(bool wanted) {
   Lock lock(checker().mutex);
-  // This protects the pinned pages again that the thread has touched meanwhile.
-  if (wanted && !observed) complete(lock, {});
+  if (wanted) close_peeked_pages();
   return std::exchange(observed, wanted);
 }
 
@@ -220,79 +235,129 @@ void delete_event(Event* event) noexcept { delete event; }
 
 void record_event(Event* event, c10::Stream stream) {
   Lock lock(checker().mutex);
-  event->clock = timeline_of(stream).clock;
+  record_on(*event, timeline_of(stream));
 }
 
 void wait_event(const Event* event, c10::Stream waiter) {
   Lock lock(checker().mutex);
-  if (event) timeline_of(waiter).clock.join(event->clock);
+  if (event) wait_on(*event, timeline_of(waiter));
 }
 
 void wait_stream(c10::Stream waiter, c10::Stream other) {
+  if (!observed || waiter == other) return;
   Lock lock(checker().mutex);
-  if (observed) timeline_of(waiter).clock.join(timeline_of(other).clock);
+  Event event;
+  record_on(event, timeline_of(other));
+  wait_on(event, timeline_of(waiter));
 }
 
 void synchronize_stream(c10::Stream stream) {
+  if (!observed) return;
+  tell_of_synchronization();
   Lock lock(checker().mutex);
-  if (observed) complete(lock, timeline_of(stream).clock);
+  refuse_if_captured(timeline_of(stream));
+  complete(lock, timeline_of(stream).clock);
 }
 
 void synchronize_event(const Event* event) { synchronize_event(event, 0); }
 
 void synchronize_event(const Event* event, double seconds) {
+  if (!event) return;
   Lock lock(checker().mutex);
-  if (event) complete(lock, event->clock, seconds);
+  refuse_if_captured(*event);
+  complete(lock, event->clock, seconds);
 }
 
 void synchronize_device(c10::DeviceIndex device) {
+  tell_of_synchronization();
   Lock lock(checker().mutex);
   Clock all;
   for (auto& [key, timeline] : checker().timelines) {
-    drop(timeline.clock.stamps, is_complete);
-    if (timeline.device == device && !timeline.clock.stamps.empty()) all.join(timeline.clock);
+    if (timeline.device != device) continue;
+    refuse_if_captured(timeline);
+    std::erase_if(timeline.clock.stamps, [](Timestamp stamp) { return is_complete(stamp); });
+    if (!timeline.clock.stamps.empty()) all.join(timeline.clock);
   }
   complete(lock, std::move(all));
 }
 
 bool query_stream(c10::Stream stream) {
   Lock lock(checker().mutex);
+  refuse_if_captured(timeline_of(stream));
   return query(lock, timeline_of(stream).clock);
 }
 
 bool query_event(const Event* event) {
+  if (!event) return true;
   Lock lock(checker().mutex);
-  return !event || query(lock, event->clock);
+  refuse_if_captured(*event);
+  return query(lock, event->clock);
 }
 
-void allocated(void* data, size_t bytes, c10::Stream stream) {
+bool is_complete(const Event* event) {
+  Lock lock(checker().mutex);
+  return !event || std::all_of(event->clock.stamps.begin(), event->clock.stamps.end(),
+                               [](Timestamp stamp) { return is_complete(stamp); });
+}
+
+void allocated(void* data, size_t bytes, c10::Stream stream, bool small, std::vector<Past> earlier) {
   auto block = std::make_shared<Block>();
   block->begin = reinterpret_cast<Address>(data);
   block->end = block->begin + bytes;
+  block->small = small;
   Lock lock(checker().mutex);
   Timeline& owner = timeline_of(stream);
-  drop(owner.leftovers, [&](const auto& left) { return left->reported || owner.clock.covers(left->access.stamp); });
   block->owner = &owner;
-  block->inherited = owner.leftovers;
+  block->in_graph = owner.capture != nullptr;
   checker().blocks.insert_or_assign(block->begin, block);
+  if (block->in_graph) return;
+  // Whether it gets the very block that another stream still uses is luck, so it is taken to.
+  std::erase_if(owner.leftovers[small],
+                [&](const auto& left) { return left->reported || owner.clock.covers(left->access.stamp); });
+  block->inherited = owner.leftovers[small];
+  for (const Past& past : earlier) {
+    if (past) block->inherited.insert(block->inherited.end(), past->leftovers.begin(), past->leftovers.end());
+  }
 }
 
-void freed(void* data, void (*release)(void*)) noexcept {
+// The caching allocator hands a freed block to the next allocation on the same stream, after waiting only for the
+// streams that were recorded.
+Past freed(void* data, void (*release)(void*)) noexcept {
   Lock lock(checker().mutex);
-  auto entry = checker().blocks.extract(reinterpret_cast<Address>(data));
-  if (!entry) return release(data);
-  Block& block = *entry.mapped();
-  if (auto accesses = unawaited(block); !accesses.empty() && !checker().forked) {
+  auto* found = checker().find(reinterpret_cast<Address>(data));
+  if (!found) {
+    release(data);
+    return nullptr;
+  }
+  std::shared_ptr<Block> block = *found;
+  Leftovers leftovers;
+  bool suspect = block->holders && !block->in_graph && block->calls.empty();
+  for (const History& history : block->histories) {
+    if (is_complete(history.latest.stamp) || block->in_graph || checker().forked) continue;
+    auto waits = [&](const Timeline* timeline) { return timeline->clock.covers(history.latest.stamp); };
+    // The allocator itself waits for a recorded stream.
+    if (!waits(block->owner) && std::any_of(block->recorded.begin(), block->recorded.end(), waits)) continue;
+    leftovers.push_back(std::make_shared<Leftover>(Leftover{history.latest, waits(block->owner)}));
+    suspect |= !leftovers.back()->awaited;
+  }
+  // This takes the GIL, which most frees must do without.
+  if (suspect) {
     lock.unlock();
     Site site = current_site();
     lock.lock();
-    for (const Access& access : accesses)
-      block.owner->leftovers.push_back(std::make_shared<Leftover>(Leftover{access, site}));
+    block->freed = site;
   }
-  block.release = release;
-  if (!block.calls.empty()) return;
-  lock.unlock();
-  release(data);
+  for (const auto& left : leftovers) {
+    left->freed = block->freed;
+    if (!left->awaited) block->owner->leftovers[block->small].push_back(left);
+  }
+  // If nothing wrote it, its place is still that of those before it.
+  for (const auto& left : block->inherited) {
+    if (left->awaited && !is_complete(left->access.stamp) && leftovers.empty()) leftovers.push_back(left);
+  }
+  block->release = [=] { release(data); };
+  release_if_unused(lock, block);
+  return leftovers.empty() ? nullptr : std::make_shared<Remains>(Remains{std::move(leftovers)});
 }
 
 void record_stream(const void* data, c10::Stream stream) {
@@ -305,103 +370,8 @@ void record_stream(const void* data, c10::Stream stream) {
   }
 }
 
-struct Kernel::State {
-  Access access;
-  std::vector<std::shared_ptr<Block>> pinned;
+EVERYRANK_EXPORT void everyrank_set_sync_debug_mode(int mode) { sync_debug_mode = mode; }
 
-  void touch(const std::optional<Layout>& layout, bool write) {
-    if (!layout) return;
-    Lock lock(checker().mutex);
-    auto* found = checker().find(layout->begin);
-    // CUDA copies only unbroken host memory. torch makes any other unbroken first, on the host.
-    if (!found || (!(*found)->owner && !layout->outer.empty())) return;
-    Block& block = **found;
-    if (!block.owner) {
-      pinned.push_back(*found);
-      block.copies++;
-      protect(block);
-    }
-    access.write = write;
-    std::vector<Race> races;
-    if (observed) note(block, *layout, access, races);
-    Calls calls;
-    for (const CallUse& use : block.calls) {
-      if ((write || use.write) && layout->overlaps(use.layout)) calls.push_back(use.call);
-    }
-    lock.unlock();
-    for (const Race& race : races) announce(race);
-    if (!calls.empty()) wait(calls, 0);
-  }
-};
-
-Kernel::Kernel(c10::Stream stream, const char* name) : state_(new State{{{}, name, false, current_site()}, {}}) {
-  Lock lock(checker().mutex);
-  state_->access.stamp = advance(timeline_of(stream));
-}
-
-Kernel::~Kernel() {
-  for (const auto& block : state_->pinned) {
-    Lock lock(checker().mutex);
-    block->copies--;
-    protect(*block);
-  }
-  delete state_;
-}
-
-void Kernel::read(const c10::TensorImpl* tensor) { state_->touch(layout_of(tensor), false); }
-
-void Kernel::write(const c10::TensorImpl* tensor) { state_->touch(layout_of(tensor), true); }
-
-void Kernel::read(const void* data, size_t bytes) {
-  if (bytes) state_->touch(Layout(data, bytes), false);
-}
-
-void Kernel::write(const void* data, size_t bytes) {
-  if (bytes) state_->touch(Layout(data, bytes), true);
-}
-
-Calls queue_call(int64_t call, c10::Stream stream, const char* name, const Tensors& reads, const Tensors& writes) {
-  Site site = current_site();
-  Lock lock(checker().mutex);
-  Timeline& timeline = timeline_of(stream);
-  Calls earlier = calls_before(timeline.clock);
-  Timestamp stamp = advance(timeline);
-  timeline.calls.emplace_back(stamp.tick, call);
-  auto& queued = checker().calls[call];
-  queued.timeline = &timeline;
-  std::vector<Race> races;
-  for (bool write : {true, false}) {
-    for (const c10::TensorImpl* tensor : write ? writes : reads) {
-      auto layout = layout_of(tensor);
-      auto* block = layout ? checker().find(layout->begin) : nullptr;
-      if (!block) continue;
-      note(**block, *layout, {stamp, name, write, site}, races);
-      (*block)->calls.push_back({call, *layout, write});
-      queued.blocks.push_back(*block);
-    }
-  }
-  lock.unlock();
-  for (const Race& race : races) announce(race);
-  return earlier;
-}
-
-void finish_call(int64_t call) {
-  Lock lock(checker().mutex);
-  auto entry = checker().calls.extract(call);
-  auto& calls = entry.mapped().timeline->calls;
-  calls.erase(std::find_if(calls.begin(), calls.end(), [&](const auto& each) { return each.second == call; }));
-  std::set<Block*> unused;
-  for (const auto& block : entry.mapped().blocks) {
-    drop(block->calls, [&](const CallUse& use) { return use.call == call; });
-    if (block->release && block->calls.empty()) unused.insert(block.get());
-  }
-  lock.unlock();
-  for (Block* block : unused) block->release(reinterpret_cast<void*>(block->begin));
-}
-
-void fail_call(int64_t call) {
-  Lock lock(checker().mutex);
-  checker().calls.at(call).failed = true;
-}
+EVERYRANK_EXPORT int everyrank_get_sync_debug_mode() { return sync_debug_mode; }
 
 }  // namespace everyrank::order

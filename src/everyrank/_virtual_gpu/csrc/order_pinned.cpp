@@ -1,5 +1,6 @@
-// Pinned host memory. The host reaches it without the dispatcher (tolist, numpy, CPU kernels), so its pages are
-// protected while a copy is not known to be complete, and the fault tells of the access.
+// Pinned host memory, followed by byte. The host's operators say what they touch. It also gets at the bytes without
+// them (numpy, system calls), so a page is protected while all of it is unfinished, and the fault tells of the access.
+// A page that has finished bytes too is left alone: a system call on those would fail with EFAULT.
 #include "order_state.h"
 
 #include <signal.h>
@@ -8,15 +9,41 @@
 
 #include <cerrno>
 #include <new>
-#include <optional>
+
+#include "device.h"
 
 namespace everyrank::order {
+
+void (*watch_host)(bool) = nullptr;
+
+using Range = std::pair<Address, Address>;
+
+struct Pinned {
+  struct Part {
+    Address end;
+    Access copy;
+  };
+  // By their first bytes. They do not overlap.
+  using Parts = std::map<Address, Part>;
+
+  bool owns_pages;  // Registered memory shares its first and its last with others.
+  Parts read, written;
+  bool is_protected = false;
+  int open = 0;              // How many copies are running just now.
+  std::vector<Range> stale;  // What to protect once none is.
+};
+
 namespace {
 
-using Lock = std::unique_lock<std::mutex>;
+using Parts = Pinned::Parts;
 
+constexpr int kOpen = PROT_READ | PROT_WRITE;
 const Address page_size = sysconf(_SC_PAGESIZE);
 struct sigaction previous_action;
+size_t unfinished_copies = 0;
+auto& peeked = *new std::vector<Address>;
+
+void handle_faults();
 
 Address page_of(Address address) { return address / page_size * page_size; }
 
@@ -24,26 +51,66 @@ void set_protection(Address begin, Address end, int protection) {
   mprotect(reinterpret_cast<void*>(page_of(begin)), end - page_of(begin), protection);
 }
 
-template <class Visit>
-void for_each_unfinished(Block& block, const Visit& visit) {
-  for (History& history : block.histories) {
-    for (auto& [part, access] : history.accesses) {
-      if (!is_complete(access.stamp)) visit(part.first, access);
+Block* pinned_at(Address address) {
+  auto* block = checker().find(address);
+  return block && (*block)->pinned ? block->get() : nullptr;
+}
+
+Parts::iterator first_after(Parts& parts, Address address) {
+  auto part = parts.upper_bound(address);
+  return part != parts.begin() && std::prev(part)->second.end > address ? std::prev(part) : part;
+}
+
+void split_at(Parts& parts, Address address) {
+  auto part = first_after(parts, address);
+  if (part == parts.end() || part->first >= address) return;
+  parts.emplace(address, part->second);
+  part->second.end = address;
+}
+
+bool covers(Parts& parts, Address begin, Address end) {
+  if (first_after(parts, end - 1) == parts.end()) return false;
+  for (auto part = first_after(parts, begin); begin < end && part != parts.end() && part->first <= begin; ++part)
+    begin = part->second.end;
+  return begin >= end;
+}
+
+int protection_of(Block& block, Address page) {
+  Pinned& pinned = *block.pinned;
+  Address end = pinned.owns_pages ? std::min(page + page_size, block.end) : page + page_size;
+  return covers(pinned.written, page, end) ? PROT_NONE : covers(pinned.read, page, end) ? PROT_READ : kOpen;
+}
+
+// Gives these pages the protection that their unfinished copies need.
+void protect(Block& block, Address begin, Address end) {
+  Pinned& pinned = *block.pinned;
+  if (pinned.open) return pinned.stale.push_back({begin, end});
+  for (Address page = page_of(begin); page < end;) {
+    Address first = page;
+    int protection = protection_of(block, page);
+    do page += page_size;
+    while (page < end && protection_of(block, page) == protection);
+    if (protection != kOpen) {
+      handle_faults();
+      pinned.is_protected = true;
     }
+    if (pinned.is_protected) set_protection(first, page, protection);
   }
 }
 
-// The copy that the host ran into. It may only have touched other bytes of the page.
+// Takes a copy that the host has run into as finished, so that the program can go on.
+Race give_up(Block& block, Parts& parts, Parts::iterator part) {
+  auto [begin, lost] = *part;
+  parts.erase(part);
+  protect(block, begin, lost.end);
+  return {Race::with_host, lost.copy.party()};
+}
+
 std::optional<Race> race_at(Block& block, Address address) {
-  std::optional<Race> race;
-  bool unreadable = false;
-  for_each_unfinished(block, [&](const Layout& layout, const Access& access) {
-    unreadable |= access.write && page_of(layout.begin) <= address && page_of(address) < layout.end;
-    if (layout.begin <= address && address < layout.end && (access.write || !race))
-      race = Race{Race::with_host, access.party(), {}, {}};
-  });
-  // On a page that cannot be read, the fault does not show that the host wrote.
-  return race && (race->earlier.write || !unreadable) ? race : std::nullopt;
+  Parts& parts = protection_of(block, page_of(address)) == PROT_NONE ? block.pinned->written : block.pinned->read;
+  auto part = first_after(parts, address);
+  if (part == parts.end() || part->first > address) return std::nullopt;
+  return give_up(block, parts, part);
 }
 
 int announce_here(void* argument) {
@@ -62,10 +129,11 @@ void on_fault(int, siginfo_t* info, void*) {
   bool ours = false;
   if (info->si_code == SEGV_ACCERR) {
     Lock lock(checker().mutex);
-    auto* block = checker().find(page_of(address));
-    ours = block && !(*block)->owner;
-    if (ours && observed && !checker().forked) race = race_at(**block, address);
-    if (ours) set_protection(address, address + 1, PROT_READ | PROT_WRITE);
+    Block* block = pinned_at(page_of(address));
+    ours = block;
+    if (ours && observed && !checker().forked) race = race_at(*block, address);
+    if (ours && !observed) peeked.push_back(page_of(address));
+    if (ours) set_protection(address, address + 1, kOpen);
   }
   if (!ours) {
     // The earlier handler may pass the signal back, and then the process must end.
@@ -90,41 +158,101 @@ void handle_faults() {
   if (old.sa_sigaction != on_fault) previous_action = old;
 }
 
+void add_block(void* data, size_t bytes, bool owns_pages) {
+  auto block = std::make_shared<Block>();
+  block->begin = reinterpret_cast<Address>(data);
+  block->end = block->begin + bytes;
+  block->pinned = std::make_shared<Pinned>(Pinned{owns_pages});
+  checker().blocks.insert_or_assign(block->begin, block);
+}
+
+void forget_copies(Block& block) {
+  block.pinned->read.clear();
+  block.pinned->written.clear();
+  if (block.pinned->is_protected) set_protection(block.begin, block.end, kOpen);
+}
+
 }  // namespace
 
-void protect(Block& block) {
-  block.prune();
-  if (checker().protected_blocks.erase(&block)) set_protection(block.begin, block.end, PROT_READ | PROT_WRITE);
-  if (block.copies || block.histories.empty()) return;
-  handle_faults();
-  checker().protected_blocks.insert(&block);
-  for (bool write : {false, true}) {
-    Address begin = 0, end = 0;
-    auto flush = [&] {
-      if (end) set_protection(begin, end, write ? PROT_NONE : PROT_READ);
-    };
-    for_each_unfinished(block, [&](const Layout& layout, const Access& access) {
-      if (access.write != write) return;
-      if (layout.begin < begin || page_of(layout.begin) > end) {
-        flush();
-        begin = layout.begin;
-        end = 0;
-      }
-      end = std::max(end, layout.end);
-    });
-    flush();
+void begin_copy(const std::shared_ptr<Block>& block, const Layout& layout, const Access& access) {
+  Parts& parts = access.write ? block->pinned->written : block->pinned->read;
+  split_at(parts, layout.begin);
+  split_at(parts, layout.end);
+  parts.erase(parts.lower_bound(layout.begin), parts.lower_bound(layout.end));
+  parts.emplace(layout.begin, Pinned::Part{layout.end, access});
+  protect(*block, layout.begin, layout.end);
+  access.stamp.timeline->copies.push_back({access.stamp.tick, block, layout.begin, layout.end});
+  if (!unfinished_copies++) watch_host(true);
+}
+
+void end_copies(Timeline& timeline) {
+  for (auto& copies = timeline.copies; !copies.empty() && copies.front().tick <= timeline.complete; copies.pop_front()) {
+    if (!--unfinished_copies) watch_host(false);
+    auto [tick, held, begin, end] = copies.front();
+    auto block = held.lock();
+    if (!block || pinned_at(begin) != block.get()) continue;
+    for (Parts* parts : {&block->pinned->read, &block->pinned->written}) {
+      for (auto part = first_after(*parts, begin); part != parts->end() && part->first < end;)
+        part = is_complete(part->second.copy.stamp) ? parts->erase(part) : std::next(part);
+    }
+    protect(*block, begin, end);
   }
+}
+
+void close_peeked_pages() {
+  for (Address page : std::exchange(peeked, {})) {
+    if (Block* block = pinned_at(page)) protect(*block, page, page + 1);
+  }
+}
+
+void OpenPages::open(const Touches& touches) {
+  Lock lock(checker().mutex);
+  for (const Touch& touch : touches) {
+    auto* block = checker().find(touch.layout.begin);
+    if (!block || !(*block)->pinned) continue;
+    Pinned& pinned = *blocks_.emplace_back(*block)->pinned;
+    pinned.open++;
+    if (!pinned.is_protected) continue;
+    set_protection(touch.layout.begin, touch.layout.end, kOpen);
+    pinned.stale.push_back({touch.layout.begin, touch.layout.end});
+  }
+}
+
+OpenPages::~OpenPages() {
+  for (const auto& block : blocks_) {
+    Lock lock(checker().mutex);
+    if (--block->pinned->open) continue;
+    for (auto [begin, end] : std::exchange(block->pinned->stale, {})) protect(*block, begin, end);
+  }
+}
+
+void host_touches(const Touches& touches) {
+  std::vector<Race> races;
+  Lock lock(checker().mutex);
+  for (const Touch& touch : touches) {
+    Block* block = pinned_at(touch.layout.begin);
+    // While it is open, this is the copy's own work.
+    if (!block || block->pinned->open || !observed || checker().forked) continue;
+    for (Parts* parts : {&block->pinned->written, &block->pinned->read}) {
+      if (parts == &block->pinned->read && !touch.writes()) continue;
+      for (auto part = first_after(*parts, touch.layout.begin); part != parts->end() && part->first < touch.layout.end;) {
+        auto next = std::next(part);
+        if (touch.layout.any_piece(part->first, part->second.end, [](Address) { return true; }))
+          races.push_back(give_up(*block, *parts, part));
+        part = next;
+      }
+    }
+  }
+  lock.unlock();
+  for (const Race& race : races) announce_here(new Race(race));
 }
 
 void* allocate_pinned(size_t bytes) {
   bytes = std::max<size_t>(bytes, 1);
-  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  void* data = mmap(nullptr, bytes, kOpen, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (data == MAP_FAILED) throw std::bad_alloc();
-  auto block = std::make_shared<Block>();
-  block->begin = reinterpret_cast<Address>(data);
-  block->end = block->begin + bytes;
   Lock lock(checker().mutex);
-  checker().blocks.insert_or_assign(block->begin, block);
+  add_block(data, bytes, true);
   return data;
 }
 
@@ -132,18 +260,41 @@ void* allocate_pinned(size_t bytes) {
 // race.
 void free_pinned(void* data) noexcept {
   Lock lock(checker().mutex);
-  auto entry = checker().blocks.extract(reinterpret_cast<Address>(data));
-  if (!entry) return;
-  Block& block = *entry.mapped();
-  block.histories.clear();
-  checker().protected_blocks.erase(&block);
-  munmap(data, block.end - block.begin);
+  auto* block = checker().find(reinterpret_cast<Address>(data));
+  if (!block) return;
+  (*block)->release = [data, bytes = (*block)->end - (*block)->begin] { munmap(data, bytes); };
+  release_if_unused(lock, *block);
 }
 
 bool is_pinned(const void* data) {
   Lock lock(checker().mutex);
-  auto* block = checker().find(reinterpret_cast<Address>(data));
-  return block && !(*block)->owner;
+  return pinned_at(reinterpret_cast<Address>(data));
+}
+
+// False if a part of it is pinned already.
+EVERYRANK_EXPORT int everyrank_register_pinned(void* data, size_t bytes) {
+  Lock lock(checker().mutex);
+  Address begin = reinterpret_cast<Address>(data);
+  auto next = checker().blocks.lower_bound(begin);
+  if (checker().find(begin) || (next != checker().blocks.end() && next->first < begin + Address(bytes))) return false;
+  add_block(data, bytes, false);
+  return true;
+}
+
+// False if it was not registered.
+EVERYRANK_EXPORT int everyrank_unregister_pinned(void* data) {
+  Lock lock(checker().mutex);
+  Block* block = pinned_at(reinterpret_cast<Address>(data));
+  if (!block || block->pinned->owns_pages || block->begin != reinterpret_cast<Address>(data)) return false;
+  Touches whole;
+  whole.push_back({Layout(data, block->end - block->begin), Use::write});
+  lock.unlock();
+  // The bytes are their owner's to free, so no queued copy may be left with them.
+  raising_in_python([&] { wait_for(whole); });
+  lock.lock();
+  forget_copies(*block);
+  checker().blocks.erase(block->begin);
+  return true;
 }
 
 }  // namespace everyrank::order

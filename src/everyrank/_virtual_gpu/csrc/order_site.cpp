@@ -3,7 +3,6 @@
 #include <Python.h>
 #include <frameobject.h>
 
-#include <cstring>
 #include <unordered_map>
 
 // Its header would bring in most of torch.
@@ -15,23 +14,21 @@ namespace everyrank::order {
 namespace {
 
 // The GIL guards these.
-auto& file_kinds = *new std::vector<std::pair<std::string, FileKind>>;
+PyObject* kind_of_file = nullptr;
 auto& code_kinds = *new std::unordered_map<PyCodeObject*, FileKind>;
 PyThreadState* last_caller = nullptr;
 
 FileKind kind_of(PyCodeObject* code) {
-  auto [entry, added] = code_kinds.try_emplace(code, FileKind::user);
-  if (!added) return entry->second;
-  Py_INCREF(code);
-  PyObject* name = PyUnicode_EncodeFSDefault(code->co_filename);
-  for (const auto& [text, kind] : file_kinds) {
-    if (name && std::strstr(PyBytes_AS_STRING(name), text.c_str())) {
-      entry->second = kind;
-      break;
-    }
+  if (auto known = code_kinds.find(code); known != code_kinds.end()) return known->second;
+  PyObject* answer = kind_of_file ? PyObject_CallOneArg(kind_of_file, code->co_filename) : nullptr;
+  if (!answer) {
+    PyErr_Clear();
+    return FileKind::plumbing;
   }
-  Py_XDECREF(name);
-  return entry->second;
+  Py_INCREF(code);
+  FileKind kind = code_kinds[code] = static_cast<FileKind>(PyLong_AsLong(answer));
+  Py_DECREF(answer);
+  return kind;
 }
 
 int instruction_of(PyFrameObject* frame) {
@@ -72,7 +69,7 @@ bool is_finalizing() {
 
 }  // namespace
 
-void classify_files(std::vector<std::pair<std::string, FileKind>> kinds) { file_kinds = std::move(kinds); }
+void classify_files(void* classify) { kind_of_file = static_cast<PyObject*>(classify); }
 
 Site current_site() noexcept {
   Site site;

@@ -1,10 +1,7 @@
 // The line of Python behind a kernel. It is taken for every kernel, so it is only two pairs of numbers.
 #pragma once
 
-#include <string>
 #include <tuple>
-#include <utility>
-#include <vector>
 
 namespace everyrank::order {
 
@@ -27,8 +24,8 @@ struct Site {
 
 enum class FileKind { plumbing, library, user };
 
-// A file has the kind of the first of these texts that its name contains, and otherwise is the user's.
-void classify_files(std::vector<std::pair<std::string, FileKind>> kinds);
+// `classify` is a Python function from a file's name to its kind. It is kept for ever.
+void classify_files(void* classify);
 // Takes the GIL.
 Site current_site() noexcept;
 bool is_python_thread() noexcept;

@@ -33,17 +33,18 @@ void (*on_first_memory)(int);
 thread_local DeviceIndex current_device = 0;
 thread_local StreamId current_streams[kMostDevices] = {};
 
-// Streams are handed out in turn, as torch's own are. The default one is 0, and odd ones have high priority.
+// Streams are handed out in turn, as torch's own are. The default one is 0, and an id's last two bits are the priority.
 struct StreamPool {
   StreamId first, size;
   std::atomic<StreamId> taken[kMostDevices] = {};
 
-  Stream next(DeviceIndex index, bool high_priority) {
-    return Stream(Stream::UNSAFE, Device(kCUDA, index), 2 * (first + taken[index]++ % size) + high_priority);
+  Stream next(DeviceIndex index, int priority) {
+    StreamId id = 4 * (first + taken[index]++ % size) + std::clamp(-priority, 0, 3);
+    return Stream(Stream::UNSAFE, Device(kCUDA, index), id);
   }
 };
 // torch's internals take a stream for each callback, and must not come round to one that the user holds.
-StreamPool internal_streams{1, 32}, user_streams{33, 256};
+StreamPool internal_streams{1, 32}, user_streams{33, 32};
 
 struct TimedEvent {
   order::Event* order = order::new_event();
@@ -76,10 +77,10 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     return Stream(Stream::DEFAULT, Device(kCUDA, checked_index(device.index())));
   }
   Stream getStreamFromGlobalPool(Device device, bool high_priority) const override {
-    return internal_streams.next(checked_index(device.index()), high_priority);
+    return internal_streams.next(checked_index(device.index()), -high_priority);
   }
   Stream getNewStream(Device device, int priority) const override {
-    return user_streams.next(checked_index(device.index()), priority < 0);
+    return user_streams.next(checked_index(device.index()), priority);
   }
   Stream exchangeStream(Stream stream) const noexcept override {
     Stream before = current_stream(stream.device());
@@ -87,6 +88,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     return before;
   }
   bool queryStream(const Stream& stream) const override { return order::query_stream(stream); }
+  bool isStreamCapturing(const Stream& stream) const { return order::capture_pool(stream); }
   void synchronizeStream(const Stream& stream) const override {
     use_cuda();
     order::synchronize_stream(stream);

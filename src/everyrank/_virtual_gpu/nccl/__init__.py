@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import constants, distributed_c10d
 
-from everyrank._virtual_gpu import races
+from everyrank._virtual_gpu import native, races
 from everyrank._virtual_gpu.nccl.group import NcclGroup
 from everyrank._virtual_gpu.nccl.options import DEFAULT_TIMEOUT, NCCLConfig, Options
 from everyrank._virtual_gpu.nccl.queue import QueueObserver, queue
@@ -24,7 +24,7 @@ _AT_EXIT = 10.0
 
 
 def install() -> None:
-    races.install(queue.wait)
+    races.install(queue)
     backend = _backend_class()
     for module in (torch._C._distributed_c10d, distributed_c10d, dist):
         vars(module).update(ProcessGroupNCCL=backend)
@@ -54,7 +54,7 @@ def abort() -> None:
 
 def _backend_class() -> Any:
     """The class is the compiled one itself, since torch keeps only the compiled part of an object."""
-    backend = races.checker().ProcessGroupNCCL
+    backend = native.checker().ProcessGroupNCCL
     construct = backend.__init__
 
     def __init__(

@@ -15,16 +15,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from everyrank._virtual_gpu import placement, races, reporting, runtime
+from everyrank._virtual_gpu import graphs, native, placement, reporting, runtime
 from everyrank._virtual_gpu.nccl.communicator import Communicator, Participant
 from everyrank._virtual_gpu.nccl.options import Options
 from everyrank._virtual_gpu.nccl.plans import MULTIPLE_DEVICES, Planner, TransferPlan
-from everyrank._virtual_gpu.nccl.queue import QueuedCall, queue
+from everyrank._virtual_gpu.nccl.queue import Enqueue, QueuedCall, queue
 
 __tracebackhide__ = True
 
-# Two rules changed in this version: synchronous calls run on the caller's stream, and a group that is bound
-# to a device makes no communicator for each pair.
+# Three rules changed in this version: synchronous calls run on the caller's stream, others keep their tensors
+# until the wait, and a group that is bound to a device makes no communicator for each pair.
 _SINCE_2_8 = torch.__version__ >= "2.8"
 _uids = itertools.count()
 
@@ -111,7 +111,7 @@ class NcclGroup:
         options._timeout, options.group_name = given._timeout, given.group_name
         options.global_ranks_in_group = [self._world_rank(rank) for rank in ranks]
         options.split_from = None
-        child = races.checker().ProcessGroupNCCL(store, ranks.index(self._rank), len(ranks), options)
+        child = native.checker().ProcessGroupNCCL(store, ranks.index(self._rank), len(ranks), options)
         used = (communicator.device for communicator in self.communicators.values())
         child._group.bind(min(used, default=self._world_rank() % torch.cuda.device_count()))
         self.splits += 1
@@ -182,13 +182,17 @@ class NcclGroup:
             _check_own_messages(plan, self._rank)
         elif batch.communicator not in (None, communicator):
             raise RuntimeError(MULTIPLE_DEVICES)
-        claims = [queue.observer.claim(communicator.pair)] if queue.observer else []
+        claims = []
+        if observer := queue.observer:
+            claims.append(
+                observer.set_aside() if graphs.is_capturing() else observer.claim(communicator.pair)
+            )
         if batch is None:
             return self._submit(name, plan, communicator, claims, synchronous, blocks_host)
         batch.communicator, batch.synchronous = communicator, synchronous
         batch.plan.extend(plan)
         batch.claims += claims
-        return None if synchronous else races.checker().batched_work()
+        return None if synchronous else native.checker().batched_work()
 
     def _submit(
         self,
@@ -202,12 +206,24 @@ class NcclGroup:
         if name == "coalesced":
             _check_own_messages(plan, self._rank)
         run = functools.partial(communicator.carry, plan.sends, plan.receives, plan.reductions, self._timeout)
-        work = queue.submit(
-            QueuedCall(name, communicator, run, claims),
+        captured = graphs.is_capturing()
+
+        def submit(enqueue: Enqueue) -> None:
+            own = claims
+            if captured and queue.observer:
+                own = [queue.observer.claim_again(claim, communicator.pair) for claim in claims]
+            queue.submit(QueuedCall(name, communicator, run, own), enqueue)
+
+        # For sends and receives, torch records the stream as it did for all calls before.
+        keeps = _SINCE_2_8 and all(message.collective for message in plan.sends + plan.receives)
+        work = native.checker().issue(
+            submit,
+            f"nccl:{name}",
             communicator.device,
             communicator.stream,
             synchronous,
             blocks_host or self._blocking,
+            keeps,
             plan.reads,
             plan.writes,
             plan.results,

@@ -1,4 +1,7 @@
-"""Runs each NCCL call, on a thread, once the calls before it have ended, and lets the host wait for them."""
+"""Runs each NCCL call, on a thread, once the calls before it have ended, and lets the host wait for them.
+
+A kernel that needs the bytes of a slow call is queued in the same way, so that the host can go on.
+"""
 
 from __future__ import annotations
 
@@ -12,10 +15,18 @@ from typing import Any, Protocol
 
 import torch.distributed as dist
 
-from everyrank._virtual_gpu import races
+from everyrank._virtual_gpu import native
 from everyrank._virtual_gpu.nccl.communicator import Communicator
 
 __tracebackhide__ = True
+
+_PATIENCE = 0.5
+"""Seconds for which a kernel waits for a call, before it is queued. Queuing it takes more work."""
+_MOST_QUEUED = 1024
+"""With about this many launches pending, CUDA makes the host wait too."""
+
+Enqueue = Callable[[int], list[int]]
+"""Puts the call with this number on its stream, and returns the numbers of those that come before it."""
 
 
 class QueueObserver(Protocol):
@@ -30,6 +41,12 @@ class QueueObserver(Protocol):
 
     def claim(self, pair: bool) -> Any:
         """The backend has taken the operator that this thread is in. The call starts later."""
+
+    def set_aside(self) -> Any:
+        """In place of `claim`, for an operator that a graph captures. It has no place among the calls."""
+
+    def claim_again(self, captured: Any, pair: bool) -> Any:
+        """A replay makes the call that was set aside."""
 
     def started(self, claims: list[Any]) -> None:
         """Peers can now meet it. This comes before the `ended` of the call that it was queued behind."""
@@ -47,13 +64,16 @@ class QueueObserver(Protocol):
 @dataclass(eq=False)
 class QueuedCall:
     name: str
-    communicator: Communicator
+    communicator: Communicator | None
+    """None for a kernel."""
     run: Callable[[], None] | None
     claims: list[Any]
     number: int = field(default_factory=itertools.count(1).__next__)
     earlier: set[QueuedCall] = field(default_factory=set)
     later: list[QueuedCall] = field(default_factory=list)
     running: bool = False
+    late: bool = False
+    """A kernel has waited for it in vain."""
     ended: bool = False
     error: str = ""
 
@@ -64,14 +84,16 @@ class Queue:
         self._changed = threading.Condition()
         self._calls: dict[int, QueuedCall] = {}
         """Those that have not ended, and those whose failure the host has yet to learn of."""
+        self._computing = 0
+        self._untold: list[tuple[list[Any], bool]] = []
+        """Ends that the observer hears of once no kernel runs, and so after the starts that follow."""
         os.register_at_fork(after_in_child=self._disown)
 
-    def submit(self, call: QueuedCall, *arguments: Any) -> Any:
-        """Queues the call on its stream, and returns its work."""
+    def submit(self, call: QueuedCall, enqueue: Enqueue) -> None:
         # Another thread may wait for it as soon as it is on the stream.
         self._calls[call.number] = call
         try:
-            work, earlier = races.checker().queue_call(call.number, f"nccl:{call.name}", *arguments)
+            earlier = enqueue(call.number)
         except BaseException:
             del self._calls[call.number]
             raise
@@ -84,7 +106,23 @@ class Queue:
             if not call.earlier:
                 self._start(call)
                 self._spawn(call)
-        return work
+
+    def submit_kernel(self, name: str, run: Callable[[], None], enqueue: Enqueue) -> None:
+        self.submit(QueuedCall(name, None, run, []), enqueue)
+
+    def end_soon(self, numbers: Iterable[int]) -> bool:
+        """Whether a kernel that needs these calls' bytes is to wait for them, and not to be queued."""
+        with self._changed:
+            calls = self._known(numbers)
+            if len(self._calls) >= _MOST_QUEUED:
+                return True
+            if any(call.late for call in _running_before([call for call in calls if not call.ended])):
+                return False
+            if self._changed.wait_for(lambda: all(call.ended for call in calls), _PATIENCE):
+                return True
+            for call in _running_before([call for call in calls if not call.ended]):
+                call.late = call.communicator is not None
+            return False
 
     def wait(self, numbers: Iterable[int], seconds: float = 0) -> None:
         """Blocks until the calls have ended, and raises if one failed."""
@@ -94,14 +132,14 @@ class Queue:
             calls = self._known(numbers)
             try:
                 while unfinished := [call for call in calls if not call.ended]:
-                    if observer and told != (running := _running_before(unfinished)):
+                    if observer and not self._computing and told != (running := _running_before(unfinished)):
                         told = running
                         observer.blocked(
                             [claim for call in running for claim in call.claims], seconds or None
                         )
                     if not self._changed.wait(deadline - time.monotonic() if seconds else None):
                         failed = _running_before(unfinished)
-                        self.abort({call.communicator for call in unfinished + failed})
+                        self.abort(_communicators(unfinished + failed))
                         raise dist.DistBackendError(
                             f"Watchdog caught collective operation timeout: NCCL's {unfinished[0].name} "
                             f"timed out in blocking wait, after {seconds:g} s."
@@ -127,8 +165,9 @@ class Queue:
     def abort(self, communicators: Iterable[Communicator] | None = None) -> None:
         """Their calls end soon, with no error and no result. By default, these are all that have calls."""
         with self._changed:
-            chosen = {call.communicator for call in list(self._calls.values())}
-            chosen = chosen if communicators is None else set(communicators)
+            chosen = set(
+                _communicators(list(self._calls.values())) if communicators is None else communicators
+            )
             for communicator in chosen:
                 communicator.aborted = True
                 communicator.interrupt()
@@ -140,14 +179,18 @@ class Queue:
 
     def _take_failed(self, communicators: set[Communicator] | None = None) -> list[QueuedCall]:
         failed = [call for call in list(self._calls.values()) if call.ended]
-        failed = [call for call in failed if communicators is None or call.communicator in communicators]
+        failed = [
+            call for call in failed if communicators is None or call.communicator in (None, *communicators)
+        ]
         for call in failed:
             self._finish(call)
         return failed
 
     def _start(self, call: QueuedCall) -> None:
         call.running = True
-        if self.observer and not (call.error or call.communicator.error):
+        if call.communicator is None:
+            self._computing += 1
+        elif self.observer and not (call.error or call.communicator.error):
             self.observer.started(call.claims)
         self._changed.notify_all()
 
@@ -167,10 +210,16 @@ class Queue:
                     self._spawn(other)
 
     def _end(self, call: QueuedCall, error: str) -> list[QueuedCall]:
-        if error:
-            # Its peers would otherwise pair their calls with this rank's later ones.
-            call.communicator.close(error)
-        call.ended, call.error = True, "" if call.communicator.aborted else error
+        call.ended, call.error = True, error
+        if call.communicator is None:
+            self._computing -= 1
+        else:
+            self._untold.append((call.claims, bool(error)))
+            if error:
+                # Its peers would otherwise pair their calls with this rank's later ones.
+                call.communicator.close(error)
+            if call.communicator.aborted:
+                call.error = ""
         ready = []
         for later in call.later:
             later.error = later.error or call.error
@@ -179,34 +228,42 @@ class Queue:
                 ready.append(later)
                 self._start(later)
         call.later.clear()
-        if self.observer:
-            self.observer.ended(call.claims, bool(error))
+        while self._untold and not self._computing:
+            claims, failed = self._untold.pop(0)
+            if self.observer:
+                self.observer.ended(claims, failed)
         if call.error:
-            races.checker().fail_call(call.number)
+            native.checker().fail_call(call.number)
         else:
             self._finish(call)
         self._changed.notify_all()
         return ready
 
     def _finish(self, call: QueuedCall) -> None:
-        races.checker().finish_call(call.number)
+        native.checker().finish_call(call.number)
         del self._calls[call.number]
 
     def _disown(self) -> None:
         """A forked child has none of the threads."""
-        self._changed = threading.Condition()
+        self._changed, self._computing, self._untold = threading.Condition(), 0, []
         for call in list(self._calls.values()):
             self._finish(call)
 
 
 def _run(call: QueuedCall) -> str:
-    if call.communicator.error or call.run is None:
+    if call.communicator and call.communicator.error:
         return f"NCCL's {call.name} cannot run, because {call.communicator.error}"
     try:
+        assert call.run
         call.run()
     except Exception as error:
-        return f"NCCL's {call.name} failed: {error}"
+        what = f"NCCL's {call.name}" if call.communicator else f"CUDA error: {call.name}, launched earlier,"
+        return f"{what} failed: {error}"
     return ""
+
+
+def _communicators(calls: Iterable[QueuedCall]) -> set[Communicator]:
+    return {call.communicator for call in calls if call.communicator}
 
 
 def _running_before(calls: list[QueuedCall]) -> list[QueuedCall]:

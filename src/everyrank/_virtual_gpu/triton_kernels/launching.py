@@ -18,6 +18,7 @@ from triton.runtime import interpreter
 from triton.runtime.jit import TensorWrapper
 
 from everyrank._core.system.patching import replace
+from everyrank._virtual_gpu import kernels
 from everyrank._virtual_gpu.triton_kernels import language
 from everyrank._virtual_gpu.triton_kernels.builder import Builder
 from everyrank._virtual_gpu.triton_kernels.footprint import Footprint
@@ -60,8 +61,7 @@ def launch(kernel: Any, grid: Any, arguments: tuple[Any, ...], keywords: dict[st
                 language.interpretable(kernel)(**values)
             return footprint.views(writes=False), footprint.views(writes=True)
 
-    torch.cuda.current_stream().synchronize()
-    run(*tensors)
+    kernels.launch_traced(name, run, tensors)
 
 
 def _tensors(label: str, value: Any) -> Iterator[torch.Tensor]:

@@ -1,0 +1,129 @@
+"""``torch.cuda.CUDAGraph``. ``csrc/order_graph.cpp`` captures and replays."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import itertools
+import warnings
+import weakref
+from typing import Any, NoReturn
+
+import torch
+
+from everyrank._virtual_gpu import native
+
+_MODES = ("global", "thread_local", "relaxed")
+_pools = itertools.count(1)
+
+
+def install() -> None:
+    vars(torch._C).update(
+        _CUDAGraph=_Graph,
+        _graph_pool_handle=lambda: (0, next(_pools)),
+        _cuda_isCurrentStreamCapturing=is_capturing,
+    )
+    # torch's module makes its class again, on our base.
+    module = importlib.reload(torch.cuda.graphs)
+    names = (
+        "CUDAGraph",
+        "graph",
+        "graph_pool_handle",
+        "is_current_stream_capturing",
+        "make_graphed_callables",
+    )
+    vars(torch.cuda).update({name: getattr(module, name) for name in names})
+
+
+def is_capturing() -> bool:
+    return bool(native.library().everyrank_is_capturing())
+
+
+class _Capture:
+    """Owns the compiled graph, and with that the bytes of every tensor that it uses."""
+
+    def __init__(self, pool: tuple[int, int], mode: int) -> None:
+        self.pool, self.stream, self.ended = pool, torch.cuda.current_stream(), False
+        self.handle = ctypes.c_void_p(native.library().everyrank_begin_capture(sum(pool), mode))
+        weakref.finalize(self, native.library().everyrank_delete_graph, self.handle).atexit = False
+
+
+class _Graph:
+    _capture: _Capture | None = None
+
+    def __new__(cls, keep_graph: bool = False) -> Any:
+        return super().__new__(cls)
+
+    def __init__(self, keep_graph: bool = False) -> None:
+        pass
+
+    def capture_begin(self, pool: tuple[int, int] | None = None, capture_error_mode: str = "global") -> None:
+        if capture_error_mode not in _MODES:
+            raise RuntimeError(
+                "Unknown capture error mode. Expected `global`, `thread_local`, or `relaxed`, "
+                f"got {capture_error_mode}"
+            )
+        if self._capture:
+            raise RuntimeError(
+                "This CUDAGraph instance already owns a captured graph. To capture a new graph, create a new "
+                "instance."
+            )
+        if torch.cuda.current_stream() == torch.cuda.default_stream():
+            raise RuntimeError(
+                "CUDA graphs must be captured on a non-default stream. (However, after capture, it's ok to "
+                "replay them on the default stream.)"
+            )
+        if is_capturing():
+            raise RuntimeError(
+                "CUDA error: the operation cannot be performed in the present state\n"
+                "This stream is already being captured."
+            )
+        self._capture = _Capture(pool or (next(_pools), 0), _MODES.index(capture_error_mode))
+
+    def capture_end(self) -> None:
+        capture = self._capture
+        if capture is None or capture.ended or capture.stream != torch.cuda.current_stream():
+            raise RuntimeError("Capture must end on the same stream it began on.")
+        self._capture = None
+        if not native.library().everyrank_end_capture(capture.handle):
+            warnings.warn(
+                "The CUDA Graph is empty. This usually means that the graph was attempted to be captured on "
+                "wrong device or stream.",
+                stacklevel=2,
+            )
+        self._capture, capture.ended = capture, True
+
+    def replay(self) -> None:
+        capture = self._captured("replay")
+        if is_capturing():
+            raise RuntimeError("Cannot prepare for replay during capturing stage.")
+        native.checker().replay(capture.handle.value)
+
+    def instantiate(self) -> None:
+        self._captured("instantiate")
+
+    def pool(self) -> tuple[int, int]:
+        return self._captured("pool").pool
+
+    def reset(self) -> None:
+        self._capture = None
+
+    def register_generator_state(self, generator: torch.Generator) -> None:
+        """A capture finds the generators that it draws from."""
+
+    def enable_debug_mode(self) -> None:
+        """That only allows `debug_dump`."""
+
+    def _refuse(self, *arguments: object) -> NoReturn:
+        raise NotImplementedError(
+            "Looking into a CUDA graph, or a conditional node, cannot run on a virtual GPU."
+        )
+
+    debug_dump = raw_cuda_graph = raw_cuda_graph_exec = _refuse
+    get_currently_capturing_graph = classmethod(_refuse)  # type: ignore[var-annotated]
+    begin_capture_to_if_node = end_capture_to_conditional_node = _refuse
+
+    def _captured(self, method: str) -> _Capture:
+        if self._capture is None or not self._capture.ended:
+            raise RuntimeError(f"Called CUDAGraph::{method} without a preceding successful capture.")
+        return self._capture
