@@ -38,6 +38,8 @@ CHOICES = {
 }
 FAULTS = {
     "factor": "The gradients are summed over the ranks, where a mean belongs.",
+    "one_gradient": "From `fault_step` on, one gradient is 1% too large on every rank, before clipping.",
+    "norm_twice": "The squared norm by which gradients are clipped is counted once for each rank.",
     "same_data": "Every rank takes rank 0's rows.",
     "unreduced": "From `fault_step` on, the gradients are not reduced.",
     "lone_step": "From `fault_step` on, only rank 0 steps.",
@@ -110,6 +112,7 @@ class Program:
             or (self.loader == "list" and self.workers)
             or (self.checkpointing == "reentrant" and self.wrapper == "pipeline")
             or (self.fault in ("unreduced", "lone_step", "one_element") and not self.replicated)
+            or (self.fault == "norm_twice" and self.clipping != "by_hand")
             or (self.fault == "lone_step" and sharded)
             or (self.fault == "same_data" and self.wrapper == "pipeline")
         )
@@ -329,6 +332,8 @@ class _Run:
             for left in reversed(range(self.program.accumulation)):
                 poisoned = fault == "not_finite" and begins
                 losses += self._backward(*next(batches), not left and fault != "unreduced", poisoned)
+            if fault == "one_gradient":
+                self._enlarge_a_gradient()
             self._reduce(fault != "unreduced")
             norms.append(self._clip())
             if fault == "learning_rate" and begins:
@@ -363,6 +368,10 @@ class _Run:
         self._watch(output=output, loss=loss)
         return [loss.item()]
 
+    def _enlarge_a_gradient(self):
+        if (gradient := self.weights[-1].grad) is not None:
+            gradient.mul_(1.01)
+
     def _reduce(self, reduces):
         by_hand = self.program.wrapper == "by_hand" and reduces
         gradients = [weight.grad for weight in self.weights]
@@ -387,7 +396,7 @@ class _Run:
         squares = sum(_whole(gradient.square().sum()) for gradient in gradients)
         if split:
             dist.all_reduce(squares)
-        norm = squares.sqrt()
+        norm = (squares * (self.size if self.fault == "norm_twice" else 1)).sqrt()
         if program.clipping == "norm":
             nn.utils.clip_grads_with_norm_(self.trained, MOST_NORM, norm)
         for gradient in gradients if program.clipping == "by_hand" else ():

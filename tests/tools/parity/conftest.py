@@ -2,6 +2,7 @@ import gc
 
 import pytest
 import torch
+import torch._dynamo
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -1,7 +1,9 @@
 """What is captured and how it is judged, on programs whose ranks need no collective."""
 
+import itertools
 import math
 import re
+import sys
 from functools import partial
 from xml.etree import ElementTree
 
@@ -112,7 +114,7 @@ def test_clipping_does_not_move_the_blame(compared):
         train(model := network(), samples(1, 8), after_backward=clip)
 
     report = explain(compared(program))
-    assert "\n  step 0, gradient: 0.weight\n" in report and "as clipping would leave them" in report
+    assert "\n  step 0, gradient: 0.weight\n" in report and "That is before clipping at" in report
 
 
 def test_batch_norm_over_part_of_the_batch(compared):
@@ -356,6 +358,47 @@ def test_bad_hints(compared, hints, words):
 def test_comparing_nothing_is_an_error(compared):
     with pytest.raises(UsageError, match="Nothing was compared"):
         compared(lambda world: None)
+
+
+def test_a_backward_pass_whose_gradients_are_not_compared_is_an_error(compared):
+    def program(world):
+        model, scale = network().requires_grad_(False), torch.ones(8, requires_grad=True)
+        (model(samples(8)) * scale).sum().backward()
+
+    with pytest.raises(UsageError, match="A backward pass ran, but no gradient could be compared"):
+        compared(program)
+    assert not compared(accumulating, layouts={"*.grad": None}).differs
+
+
+def test_an_output_that_is_wider_on_the_ranks_is_not_said_to_agree(compared):
+    def program(world):
+        model = network().requires_grad_(False)
+        model[2].register_forward_hook(lambda module, inputs, output: output.repeat(1, world.size))
+        model(samples(12)[world.rank :: world.size])
+
+    comparison = compared(program)
+    assert comparison.is_incomplete and "shape [6, 16] is no part of [12, 8]" in explain(comparison)
+
+
+def test_the_work_grows_with_the_steps_and_no_faster(compared):
+    def lines_run(steps):
+        count = itertools.count()
+
+        def trace(frame, event, value):
+            if frame.f_globals.get("__name__", "").startswith("everyrank._tools"):
+                next(count)
+                return trace
+            return None
+
+        before = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            compared(lambda world: train(nn.Linear(16, 2), samples(steps, 4)), 1)
+        finally:
+            sys.settrace(before)
+        return next(count)
+
+    assert lines_run(64) < 8.2 * lines_run(8)
 
 
 def test_ranks_that_do_nothing_do_not_pass(compared):

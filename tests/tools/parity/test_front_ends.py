@@ -1,5 +1,9 @@
 """`assert_parity` and `everyrank compare`, from the call to the report."""
 
+import os
+import signal
+import subprocess
+import sys
 import tempfile
 import warnings
 
@@ -10,9 +14,10 @@ from torch import nn
 
 import everyrank
 from everyrank._front.cli.main import main
+from everyrank._tools.parity import comparison
 
 SCRIPT = """
-import os, sys, torch, torch.distributed as dist
+import os, signal, sys, torch, torch.distributed as dist
 
 device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if "--cuda" in sys.argv else torch.device("cpu")
 if device.type == "cuda":
@@ -28,6 +33,9 @@ for batch in torch.randn(2, 8, 8).to(device):
     loss = model(batch[dist.get_rank() :: dist.get_world_size()]).square()
     (loss.sum() if "--sum" in sys.argv else loss.mean()).backward()
     optimizer.step()
+if "--stay" in sys.argv:
+    print("trained", flush=True)
+    signal.pause()
 if "--fail" in sys.argv:
     raise ValueError("on purpose")
 dist.destroy_process_group()
@@ -162,6 +170,7 @@ def compare(tmp_path, monkeypatch, capsys):
 def test_the_command_gives_the_reference_its_own_arguments(compare):
     status, output = compare("--device", "cpu", "--reference", "--plain", "train.py")
     assert status == 0 and "agrees with one process" in output, output
+    assert output.splitlines()[-1].startswith("everyrank: observed 2 ranks") and "2 optimizer steps" in output
     status, output = compare("--device", "cpu", "--reference", "--plain --fail", "train.py")
     assert status == 1 and "A run on one rank failed, so nothing was compared" in output, output
 
@@ -176,6 +185,40 @@ def test_the_command_reports_a_difference(compare, tmp_path):
 def test_the_command_on_virtual_gpus(compare):
     status, output = compare("--virtual-gpus", "2", "train.py", "--cuda")
     assert status == 0 and "not on real ones" in output and "gradients 8" in output, output
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP], ids=["SIGTERM", "SIGHUP"])
+def test_a_signal_leaves_no_captures(tmp_path, number):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    with subprocess.Popen(
+        [sys.executable, "-m", "everyrank", "compare", "--device", "cpu", "train.py", "--stay"],
+        cwd=tmp_path,
+        env=os.environ | {"TMPDIR": str(tmp_path)},
+        stdout=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),
+    ) as command:
+        assert b"trained" in command.stdout.readline() and list(tmp_path.glob("everyrank-parity-*/*/*"))
+        command.send_signal(number)
+    assert command.returncode == -number and list(tmp_path.glob("everyrank-parity-*")) == []
+
+
+def failing_to_capture(world):
+    from everyrank._tools.parity import capturing
+
+    capturing._numbered = None
+    train(world)
+    print("ran to its end")
+
+
+def test_our_own_crash_is_reported_as_ours(capsys, monkeypatch, compare):
+    with pytest.raises(everyrank.WorldError, match="a fault in everyrank and not in your program") as caught:
+        everyrank.assert_parity(failing_to_capture, sizes=(1, 2))
+    assert type(caught.value) is everyrank.WorldError and "ignore" not in str(caught.value)
+    assert "ran to its end" in capsys.readouterr().out and "gradients 8" in str(caught.value)
+
+    monkeypatch.setattr(comparison, "assemble", None)
+    status, output = compare("--device", "cpu", "train.py")
+    assert status == 2 and "a fault in everyrank" in output and "agrees" not in output, output
 
 
 def racing(world):

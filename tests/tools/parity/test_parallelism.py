@@ -7,8 +7,6 @@ import torch
 from tools.parity import many_runs
 from tools.parity.trainers import by_hand, by_torch
 
-from everyrank._tools.parity.assembly import Hints
-from everyrank._tools.parity.comparison import compare
 from everyrank._tools.parity.explanation import explain, suspect
 from everyrank._tools.parity.pieces import Phase
 from everyrank._tools.parity.results import Agreement
@@ -30,12 +28,12 @@ BUGS = {
     "qkv cut in one piece": ("tp4", "blocks.0.mix", "forward", "before blocks.0.mix"),
     "gather reversed": ("dp2 tp2", "head", "forward", "in another order"),
     "mask not offset": ("cp4", "blocks.0.mix", "forward", "ranks 1-3: off by"),
-    "no backward sum": ("tp4", "blocks.1.norm2", "gradient", "The sum over ranks 0-3 is right"),
+    "no backward sum": ("tp4", "blocks.1.up", "backward", "The sum over ranks 0-3 is right"),
     "gather without a sum": (
         "cp2 tp2",
         "blocks.1.qkv",
-        "gradient",
-        "agree before it was blocks.1.mix.weight",
+        "backward",
+        "agree before it was blocks.1.mix.input",
     ),
     "one gradient not reduced": ("dp4", "blocks.0.norm2", "gradient", "The mean over ranks 0-3 is right"),
     "sum for mean": ("dp4", "head", "gradient", "4 times the reference's throughout"),
@@ -59,9 +57,8 @@ if not hasattr(torch.cpu.Stream, "record_event"):
 
 
 def comparer(folder, references, programs):
-    references = many_runs.references(references, folder)
-    captures = many_runs.on_ranks(programs, 4, folder)
-    return lambda *key: compare(references[key[0]], captures[key], Hints(), str(folder))
+    runs = many_runs.Runs(references, programs, 4, folder)
+    return lambda *key: runs.compare(key[0], key)
 
 
 @pytest.fixture(scope="module")

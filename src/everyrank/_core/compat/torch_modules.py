@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,17 +11,19 @@ import torch
 from torch import nn
 
 from everyrank._core.compat.declarations import uses
-from everyrank._core.system import patching
+from everyrank._core.compat.torch_training import compile_only_callees
 
 _FLAT = "torch.distributed.fsdp._flat_param.FlatParameter"
+_SHARD = "torch.distributed.fsdp._fully_shard"
 
 Index = range | tuple[int, ...]
 """Positions along one dimension."""
-DRY_RUNS = ("_shape_inference", "_forward_metadata_inference")
+DRY_RUNS = ("_shape_inference", "_forward_metadata_inference", "_backward_metadata_inference")
 """Functions in which a pipeline stage runs on made-up inputs, to learn its shapes."""
 
 uses("torch.distributed.pipelining.PipelineStage._shape_inference", until=(2, 6))
 uses("torch.distributed.pipelining.PipelineStage._forward_metadata_inference", since=(2, 13))
+uses("torch.distributed.pipelining.PipelineStage._backward_metadata_inference", since=(2, 13))
 
 
 @dataclass(frozen=True)
@@ -35,16 +37,25 @@ class ShardPlacement:
     divisor: int = 1
 
 
-@uses(
-    "torch._C._dynamo.eval_frame._FrameAction",
-    "torch._C._dynamo.eval_frame._FrameExecStrategy",
-    since=(2, 13),
-)
-def around_calls(
-    enter: Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], bool], leave: Callable[[Any], None]
-) -> Callable[[], None]:
-    """Calls both around each module that runs eagerly, `leave` only if `enter` asks. Returns an undo."""
-    original = nn.Module.__call__
+@dataclass(frozen=True)
+class FlatPart:
+    """A parameter within the first FSDP's flat one."""
+
+    number: int
+    where: slice
+    """In this rank's shard of the flat one."""
+    shape: tuple[int, ...]
+    first: int
+    """Which of its elements this rank's begin with."""
+
+
+@uses("torch._C._dynamo.eval_frame.set_eval_frame")
+def observed(
+    original: Callable[..., Any],
+    enter: Callable[[tuple[Any, ...], dict[str, Any]], Any],
+    leave: Callable[[Any, Any], None] | None = None,
+) -> Callable[..., Any]:
+    """`original`, with both around each eager call. If `enter` gives something, `leave` gets that too."""
     evaluation: Any = torch._C._dynamo.eval_frame
 
     def uncompiled(action: Callable[..., Any], *args: Any) -> Any:
@@ -54,29 +65,24 @@ def around_calls(
         finally:
             evaluation.set_eval_frame(callback)
 
-    # Not a forward hook, which runs before the module's own hooks, and tensor parallelism uses those.
-    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         if torch.compiler.is_compiling():
-            return original(module, *args, **kwargs)
-        entered, output = uncompiled(enter, module, args, kwargs), None
+            return original(*args, **kwargs)
+        entered, output = uncompiled(enter, args, kwargs), None
         try:
-            output = original(module, *args, **kwargs)
+            output = original(*args, **kwargs)
         finally:
-            if entered:
-                uncompiled(leave, output)
+            if entered is not None and leave is not None:
+                uncompiled(leave, entered, output)
         return output
 
-    # After a graph break the compiler is to take up the module's `forward`, as it would without us.
+    # After a graph break the compiler is to take up a module's `forward`, as it would without us.
     for code in (call.__code__, uncompiled.__code__):
-        if hasattr(evaluation, "skip_code"):
-            evaluation.skip_code(code)
-        else:
-            action = evaluation._FrameAction
-            evaluation.set_code_exec_strategy(
-                code, evaluation._FrameExecStrategy(action.SKIP, action.DEFAULT)
-            )
-    return patching.replace(nn.Module, "__call__", call)
+        compile_only_callees(code)
+    # A tensor subclass may tell torch's functions by their names.
+    call.__name__ = original.__name__
+    return call
 
 
 def is_built(module: nn.Module) -> bool:
@@ -122,36 +128,56 @@ def is_flat(parameter: object) -> bool:
     return hasattr(parameter, "_shard_param_infos")
 
 
-@uses(
-    "torch.distributed.fsdp._common_utils._FSDPState._handle",
-    *(
-        f"{_FLAT}.{name}"
-        for name in ("_param_infos", "_shard_param_infos", "_shared_param_infos", "_shapes", "_params")
-    ),
-)
-def flat_shards(module: nn.Module) -> Iterator[tuple[nn.Module, str, Any, Any, slice, ShardPlacement]]:
-    """The parameters that the first FSDP has flattened into one.
+@uses("torch.distributed.fsdp._common_utils._FSDPState._handle")
+def flat_parameter(module: nn.Module) -> Any:
+    """The one into which the first FSDP has flattened the parameters that this wrapper manages, or None."""
+    return getattr(vars(module).get("_handle"), "flat_param", None)
 
-    For each: its module, its name, the flat parameter, the view of it that an optimizer may hold, and
-    where this rank's part is in the flat one and in the whole.
-    """
-    flat = getattr(vars(module).get("_handle"), "flat_param", None)
-    if flat is None:
-        return
+
+@uses(
+    *(f"{_FLAT}.{name}" for name in ("_param_infos", "_shard_param_infos", "_shared_param_infos", "_shapes"))
+)
+def flat_parts(flat: Any) -> Iterator[tuple[nn.Module, str, FlatPart]]:
+    """The parameters in a flat one, each with its module and its name."""
     for at, (info, shard) in enumerate(zip(flat._param_infos, flat._shard_param_infos, strict=True)):
         start, first, count = (
             number or 0
             for number in (shard.offset_in_shard, shard.intra_param_start_idx, shard.numel_in_shard)
         )
-        placement = ShardPlacement((math.prod(flat._shapes[at]),), (range(first, first + count),))
+        part = FlatPart(at, slice(start, start + count), tuple(flat._shapes[at]), first)
         tied = [
             other
             for other in flat._shared_param_infos
             if other.prim_module is info.module and other.prim_param_name == info.param_name
         ]
-        view = flat._params[at] if flat._params else flat
         for owner in (info, *tied):
-            yield owner.module, owner.param_name, flat, view, slice(start, start + count), placement
+            yield owner.module, owner.param_name, part
+
+
+@uses(f"{_FLAT}._params")
+def flat_view(flat: Any, part: FlatPart) -> Any:
+    """What an optimizer holds: with `use_orig_params` a view of the part, and else the flat parameter."""
+    return flat._params[part.number] if flat._params else flat
+
+
+@uses(
+    f"{_SHARD}._fsdp_state._get_module_fsdp_state",
+    f"{_SHARD}._fsdp_state.FSDPState._fsdp_param_group",
+    f"{_SHARD}._fsdp_param.FSDPParam._unsharded_param",
+)
+def sharded_parameters(module: nn.Module) -> dict[int, Any]:
+    """What `fully_shard` gives an optimizer, by the id of each stand-in that a module may hold instead."""
+    states = sys.modules.get(f"{_SHARD}._fsdp_state")
+    if states is None or (state := states._get_module_fsdp_state(module)) is None:
+        return {}
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return {
+        id(stand_in): own.sharded_param
+        for group in filter(None, groups)
+        for own in group.fsdp_params
+        for name in ("sharded_param", "_unsharded_param", "_sharded_post_forward_param")
+        if (stand_in := getattr(own, name, None)) is not None
+    }
 
 
 @uses(f"{_FLAT}._local_shard")
@@ -168,11 +194,14 @@ def local_part(tensor: Any) -> tuple[torch.Tensor, ShardPlacement] | None:
         return None
     held: list[Index] = [range(size) for size in tensor.shape]
     peers: list[Any] = list(place)
-    divisor = 1
+    local, divisor = tensor._local_tensor, 1
     for axis, how in enumerate(tensor.placements):
         if how.is_partial():
             if how.reduce_op not in ("sum", "avg") or hasattr(how, "norm_type"):
                 return None
+            if (mask := getattr(how, "mask_buffer", None)) is not None and mask.data is not None:
+                # An embedding's rows for another rank's words are zeroed only as they are added up.
+                mask.apply_mask(local := local.detach().clone())
             peers[axis] = slice(None)
             divisor *= mesh.size(axis) if how.reduce_op == "avg" else 1
         elif not how.is_replicate():
@@ -183,7 +212,7 @@ def local_part(tensor: Any) -> tuple[torch.Tensor, ShardPlacement] | None:
             ]
             held[how.dim] = runs[0] if sections == 1 else tuple(at for run in runs for at in run)
     ranks = tuple(mesh.mesh[tuple(peers)].flatten().tolist()) if peers != list(place) else ()
-    return tensor._local_tensor, ShardPlacement(tuple(tensor.shape), tuple(held), ranks, divisor)
+    return local, ShardPlacement(tuple(tensor.shape), tuple(held), ranks, divisor)
 
 
 def _chunk(index: Index, count: int, at: int) -> Index:

@@ -54,6 +54,34 @@ def backward_pass() -> int | None:
     return None if number == -1 else int(number)
 
 
+@uses("torch.autograd._engine_run_backward")
+def backward_seam() -> tuple[Any, str]:
+    """`backward()` and `autograd.grad()` both end in this, however they were imported."""
+    return torch.autograd, BACKWARD_FRAME
+
+
+def asked_of_backward(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
+    """Of a call of `backward_seam`: the inputs of `autograd.grad()`, or None for `backward()`."""
+    return None if kwargs["accumulate_grad"] else tuple(args[4])
+
+
+@uses("torch._C._are_functorch_transforms_active")
+def is_transforming() -> bool:
+    """Whether this runs under `torch.func` or the tracer of TorchScript."""
+    return bool(_C._are_functorch_transforms_active()) or torch.jit.is_tracing()
+
+
+@uses("torch._C._DisableFuncTorch")
+def no_transforms() -> Any:
+    return _C._DisableFuncTorch()
+
+
+@uses("torch._foreach_mul_", "torch._foreach_div_", "torch._foreach_clamp_min_")
+def foreach_rescalings() -> dict[str, str]:
+    """torch's functions that rescale a list of tensors, each with the method that does so for one."""
+    return {"_foreach_mul_": "mul_", "_foreach_div_": "div_", "_foreach_clamp_min_": "clamp_"}
+
+
 @uses("torch.autograd.Variable._execution_engine.queue_callback")
 def after_backward(callback: Callable[[], None]) -> None:
     """Callbacks run in the order of queueing, and DDP queues its wait after starting the last bucket."""

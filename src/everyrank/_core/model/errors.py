@@ -67,9 +67,13 @@ def own_faults() -> Iterator[None]:
         raise
     except Exception as error:
         said = f": {error}" if str(error) else ""
-        public = WorldError(f"everyrank could not run the ranks: {type(error).__name__}{said}")
-        public._inexcusable = True
-        raise public from error
+        raise own_fault(f"everyrank could not run the ranks: {type(error).__name__}{said}") from error
+
+
+def own_fault(message: str) -> WorldError:
+    error = WorldError(message)
+    error._inexcusable = True
+    return error
 
 
 def warn_without_raising(message: str, stacklevel: int = 1) -> None:

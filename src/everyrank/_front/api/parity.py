@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from everyrank._core.model.engines import traits_of
-from everyrank._core.model.errors import UsageError, warn_without_raising
+from everyrank._core.model.errors import UsageError, own_fault, warn_without_raising
+from everyrank._core.model.observed import Observed
 from everyrank._core.model.outcomes import Status
 from everyrank._core.model.spec import WorldSpec
 from everyrank._front.api import run_context
@@ -21,7 +21,7 @@ from everyrank._rank.worker.job import Job
 
 if TYPE_CHECKING:
     from everyrank._tools.parity.assembly import Hints, Layouts, Names
-    from everyrank._tools.parity.pieces import Capture
+    from everyrank._tools.parity.pieces import Capture, Perturbation
     from everyrank._tools.parity.results import Comparison
 
 
@@ -67,6 +67,8 @@ def assert_parity(
         hints,
         report,
     )
+    if comparisons[-1].faults:
+        raise own_fault(explain(comparisons[-1]))
     if comparisons[-1].differs:
         raise AssertionError(explain(comparisons[-1]))
     for comparison in comparisons:
@@ -85,6 +87,7 @@ def compare_jobs(
 ) -> list[Comparison]:
     """Stops after the first that differs. All have one name, from which the ranks' seeds derive."""
     __tracebackhide__ = True
+    from everyrank._tools.parity.capture_folder import capture_folder
     from everyrank._tools.parity.captured_job import CapturedJob
     from everyrank._tools.parity.comparison import compare_runs
     from everyrank._tools.parity.error_plot import plot_page
@@ -93,18 +96,23 @@ def compare_jobs(
         not isinstance(report, str | os.PathLike) or Path(report).is_dir() or not Path(report).parent.is_dir()
     ):
         raise UsageError(f"The report must be a file in a folder that exists, not {report!r}.")
-    with tempfile.TemporaryDirectory(prefix="everyrank-parity-") as folder:
+    observed: list[Observed] = []
+    with capture_folder() as folder:
 
-        def capture(job: Job, spec: WorldSpec, perturbation: float = 0.0) -> list[Capture]:
+        def capture(job: Job, spec: WorldSpec, perturbation: Perturbation | None = None) -> list[Capture]:
             __tracebackhide__ = True
             captured = CapturedJob(job, folder, perturbation)
             verdict = run_job(captured, spec, name)
             if verdict.status is not Status.PASSED:
                 raise error_of(verdict)
+            if perturbation is None:
+                observed.append(verdict.observed)
             return captured.captures(spec.size)
 
         runs = (capture(job, spec) for job, spec in parallel)
         comparisons = list(compare_runs(lambda change: capture(*alone, change)[0], runs, hints, folder))
+    for comparison, seen in zip(comparisons, observed, strict=True):
+        comparison.observed = seen
     if report is not None:
         Path(report).write_text(plot_page(comparisons), "utf-8", "backslashreplace")
     return comparisons

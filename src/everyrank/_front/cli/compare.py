@@ -39,7 +39,7 @@ def _parser() -> ScriptParser:
 
 
 def main(argv: Sequence[str]) -> int:
-    """0 if the runs agree, and 1 if they differ or one fails."""
+    """0 if the runs agree, 1 if they differ or one fails, and 2 if they could not be compared."""
     parser, words = _parser(), list(argv)
     if "--reference" in words[:-1]:
         at = words.index("--reference")
@@ -77,5 +77,6 @@ def main(argv: Sequence[str]) -> int:
         run = f"The run on {spec.size} ranks" if len(error.outcomes) > 1 else "A run on one rank"
         print(f"\n{run} failed, so nothing was compared.\n{error}", file=sys.stderr)
         return 1
-    print(f"\n{explain(comparison)}")
-    return int(comparison.differs)
+    print(f"\n{explain(comparison)}", flush=True)
+    print(comparison.observed.report(), file=sys.stderr)
+    return 2 if comparison.faults else int(comparison.differs)

@@ -134,7 +134,8 @@ def _pair(found: complex, wanted: complex) -> str:
         return f"{found} against {wanted}"
     digits = next((n for n in range(6, 18) if f"{found:.{n}g}" != f"{wanted:.{n}g}"), 6)
     gap = abs(found - wanted)
-    return f"{found:.{digits}g} against {wanted:.{digits}g}" + (f", off by {gap:.3g}" * math.isfinite(gap))
+    pair = f"{found:.{digits}g} against {wanted:.{digits}g}"
+    return f"{pair}, off by {gap:.3g}" if math.isfinite(gap) else pair
 
 
 def _other_text(found: Leaf, wanted: Leaf) -> str:
@@ -153,10 +154,18 @@ def ratio(found: Leaf, wanted: Leaf) -> float | None:
     ours, theirs = widened(found).flatten(), widened(wanted).flatten()
     if ours.is_complex() or theirs.is_complex():
         return None
-    factor = ours.dot(theirs) / theirs.dot(theirs)
+    if (factor := nearest_factor(ours, theirs)) is None:
+        return None
     coarse = isinstance(wanted.value, torch.Tensor) and wanted.value.element_size() == 2
     fits = (ours - factor * theirs).norm() <= (2e-2 if coarse else 1e-3) * ours.norm()
-    return float(factor) if fits and factor != 0 else None
+    return factor if fits else None
+
+
+def nearest_factor(found: torch.Tensor, wanted: torch.Tensor) -> float | None:
+    """The multiple of `wanted` that is nearest to `found`. None if that is zero, or there is none."""
+    ours, theirs = found.flatten().double(), wanted.flatten().double()
+    factor = float(ours.dot(theirs) / theirs.dot(theirs))
+    return factor if factor and math.isfinite(factor) else None
 
 
 def differences(

@@ -121,7 +121,7 @@ def _differences(
     for agreed, (entry, twin) in enumerate(_twins(worlds[size], worlds[base])):
         several = max(worlds[size].steps[entry.name], worlds[base].steps[entry.name]) > 1
         for path, phrase in differences(entry.leaves, twin.leaves, tolerance):
-            yield _Difference(size, entry, path, f" at step {entry.step}" * several, phrase, agreed)
+            yield _Difference(size, entry, path, f" at step {entry.step}" if several else "", phrase, agreed)
 
 
 def _report(found: Iterable[_Difference], worlds: Mapping[int, Records], base: int) -> str:
@@ -135,7 +135,7 @@ def _report(found: Iterable[_Difference], worlds: Mapping[int, Records], base: i
         for size, world in worlds.items()
         if key in world.entries and first.path in world.entries[key].leaves
     }
-    also = [a.path + a.when + f" on {count_ranks(a.size)}" * (a.size != first.size) for a in others]
+    also = [a.path + a.when + ("" if a.size == first.size else f" on {count_ranks(a.size)}") for a in others]
     lines = [
         f"{first.path}{first.when} is not the same on {count_ranks(first.size)} as on {count_ranks(base)}.",
         f"  {first.phrase}",
@@ -147,9 +147,8 @@ def _report(found: Iterable[_Difference], worlds: Mapping[int, Records], base: i
 
 
 def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:_MOST_NAMES]) + f" and {len(names) - _MOST_NAMES} more" * (
-        len(names) > _MOST_NAMES
-    )
+    shown = ", ".join(names[:_MOST_NAMES])
+    return f"{shown} and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else shown
 
 
 def _origin(entry: Entry, agreed: int) -> str:

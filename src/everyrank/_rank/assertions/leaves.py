@@ -70,7 +70,8 @@ class Leaf:
 def pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     """Views of at most `PIECE` elements that cover the tensor in order. Its shape alone decides the cuts."""
     if tensor.numel() <= PIECE:
-        yield from [tensor] * bool(tensor.numel())
+        if tensor.numel():
+            yield tensor
     elif (row := tensor.numel() // len(tensor)) <= PIECE:
         yield from tensor.split(PIECE // row)
     else:

@@ -182,7 +182,7 @@ def _named(given: Any) -> Iterator[tuple[str, torch.Tensor]]:
         for key, value in values:
             tensors = [item for item in tree_leaves(value) if isinstance(item, torch.Tensor)]
             for at, tensor in enumerate(tensors):
-                yield f"{kind}[{key!r}]" + f"<tensor {at}>" * (tensor is not value), tensor
+                yield f"{kind}[{key!r}]" if tensor is value else f"{kind}[{key!r}]<tensor {at}>", tensor
 
 
 def _graph_leaves(outputs: list[torch.Tensor]) -> Iterator[torch.Tensor]:

@@ -136,9 +136,8 @@ class _SameCheck:
             if lines := self._explain(path, parties):
                 later = list(dict.fromkeys(other for other, _ in suspects[at:] if other != path))
                 if later and not self._tolerance.rtol and not self._tolerance.atol:
-                    lines.append(
-                        f"Also different: {later[0]}" + f" and {len(later) - 1} more" * (len(later) > 1)
-                    )
+                    more = f" and {len(later) - 1} more" if len(later) > 1 else ""
+                    lines.append(f"Also different: {later[0]}{more}")
                 return AssertionError("\n".join(lines))
         return None
 
@@ -190,7 +189,7 @@ class _SameCheck:
         return [
             f"{path} is not the same on {name_ranks(odd)} as on {name_ranks(agreeing)}.",
             *(f"  {who:{width}}  {what}" for who, what in table),
-            *[f"  ... and {len(rows) - _MOST_PARTIES} more values"] * (len(rows) > _MOST_PARTIES),
+            *([f"  ... and {len(rows) - _MOST_PARTIES} more values"] if len(rows) > _MOST_PARTIES else []),
         ]
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 _DEEPEST = 8
 """A container may hold itself."""
@@ -36,6 +37,9 @@ def _visit(value: Any, path: str, width: int | None, depth: int) -> Iterator[tup
 
 def _items(value: Any) -> Iterable[tuple[object, object]]:
     kind = type(value)
+    if issubclass(kind, PackedSequence):
+        # The rest describes the batch, and holds no samples.
+        return [("data", value.data)]
     if issubclass(kind, dict):
         return dict.items(value)
     if issubclass(kind, list):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -16,16 +18,39 @@ from everyrank._tools.parity.results import Agreement, TensorResult
 from everyrank._tools.parity.symptoms import NOISY, judged
 
 
+class Activation(NamedTuple):
+    """Each has a piece for each call."""
+
+    wanted: Sequence[Piece]
+    again: Sequence[Sequence[Piece]]
+    """In the perturbed runs."""
+    found: Mapping[int, Sequence[Piece]]
+    """By rank."""
+
+
 class ActivationComparer:
     def __init__(self, perturbation: float) -> None:
         self.locator = Locator()
         self._perturbation = perturbation
         self._batch_second = False
 
-    def compare(
-        self, wanted: Sequence[Piece], again: Sequence[Sequence[Piece]], found: Mapping[int, Sequence[Piece]]
+    def compare(self, activation: Activation, factor: float = 1.0) -> tuple[TensorResult, int]:
+        """The result, and the first call of the reference that it concerns. The ranks' are divided first."""
+        result, call = self._compare(*activation, factor)
+        wanted, _, found = activation
+        own = [piece.values for pieces in found.values() for piece in pieces]
+        if len(set(own)) > 1:
+            shapes = {piece.values.shape for piece in wanted}
+            result.is_statistic = not own[0].dtype.is_floating_point or all(v.shape in shapes for v in own)
+        return result, call
+
+    def _compare(
+        self,
+        wanted: Sequence[Piece],
+        again: Sequence[Sequence[Piece]],
+        found: Mapping[int, Sequence[Piece]],
+        factor: float,
     ) -> tuple[TensorResult, int]:
-        """The result, and the first of the reference's calls that it concerns."""
         calls = [piece.values.load() for piece in wanted]
         masked = not all(float(tensor.min()) > -1e30 and float(tensor.max()) < 1e30 for tensor in calls)
 
@@ -51,6 +76,8 @@ class ActivationComparer:
             Part(tuple(rank for rank, _ in held), load(held[0][1]), placement, call)
             for (_, placement, call), held in holders.items()
         ]
+        if factor != 1:
+            parts = [dataclasses.replace(part, tensor=part.tensor / factor) for part in parts]
         if all(not tensor.ndim for tensor in (*calls, *(part.tensor for part in parts))):
             return _compare_scalars(first, calls, parts, noise), 0
 
@@ -104,7 +131,7 @@ class ActivationComparer:
             result = TensorResult(piece, Agreement.DIFFERS, may_be_local=True)
             result.fact = f"no rank has {len(calls)} of the reference's {total} samples, or not in full"
         elif piece.is_data and result.agreement is Agreement.AGREES and (fact := _repeats(fits, batch)):
-            result = TensorResult(piece, Agreement.DIFFERS, fact=fact, may_be_local=True)
+            result = TensorResult(piece, Agreement.DIFFERS, fact=fact, may_be_local=True, is_padded=True)
         return result, min(calls, default=0)
 
 

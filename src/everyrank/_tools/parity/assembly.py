@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +14,8 @@ from typing import Any
 import torch
 
 from everyrank._core.model.errors import UsageError
-from everyrank._tools.parity.pieces import Capture, Key, Phase, Piece, Values
+from everyrank._tools.parity.histories import WeightHistory, histories
+from everyrank._tools.parity.pieces import OF_GRADIENTS, Capture, Key, Phase, Piece, Values
 
 Names = Mapping[str, str] | Callable[[str, int], str]
 Layouts = Mapping[str, Callable[[list[torch.Tensor]], Any] | None]
@@ -46,7 +48,7 @@ class Hints:
 
     def rename(self, module: str, rank: int) -> str:
         if callable(self.names):
-            if not isinstance(name := self.names(module, rank), str):
+            if not isinstance(name := _call("names", self.names, module, rank), str):
                 raise UsageError(f"names({module!r}, {rank}) must return a module's name, not {name!r}.")
             return name
         for old in sorted(self.names, key=len, reverse=True):
@@ -74,6 +76,13 @@ class Hints:
                 )
 
 
+def _call(what: str, function: Callable[..., Any], *args: object) -> Any:
+    try:
+        return function(*args)
+    except Exception as error:
+        raise UsageError(f"{what} raised {error!r}.") from error
+
+
 def assemble(captures: Sequence[Capture], hints: Hints, folder: str) -> list[Capture]:
     renamed = [_renamed(capture, rank, hints) for rank, capture in enumerate(captures)]
     held: dict[tuple[Key, int], dict[int, Piece]] = defaultdict(dict)
@@ -82,10 +91,13 @@ def assemble(captures: Sequence[Capture], hints: Hints, folder: str) -> list[Cap
             for call, piece in enumerate(calls):
                 held[key, call][rank] = piece
     results = [dataclasses.replace(capture, pieces=[]) for capture in renamed]
-    for given in held.values():
+    weights = [histories(capture) for capture in renamed]
+    for ((_, phase, name), _), given in held.items():
         pieces = {rank: _summed(piece, given, folder) for rank, piece in given.items()}
+        if phase in OF_GRADIENTS:
+            pieces = _shared(pieces, {at: own[name] for at, own in enumerate(weights) if name in own}, folder)
         pattern = hints.pattern(next(iter(given.values())))
-        if pattern is not None and (join := hints.layouts[pattern]) is not None:
+        if pattern is not None and pieces and (join := hints.layouts[pattern]) is not None:
             pieces = _joined(pieces, join, pattern, folder)
         for rank, piece in pieces.items():
             results[rank].pieces.append(piece)
@@ -113,10 +125,41 @@ def _summed(piece: Piece, peers: Mapping[int, Piece], folder: str) -> Piece:
     return dataclasses.replace(piece, values=Values.save(total / placement.divisor, folder))
 
 
+def _shared(
+    gradients: Mapping[int, Piece], weights: Mapping[int, WeightHistory], folder: str
+) -> dict[int, Piece]:
+    """Under a sharded optimizer, a rank's weight is updated by gradients of which other ranks have parts."""
+    whole = {rank: piece for rank, piece in gradients.items() if piece.span is None}
+    is_cut = len(whole) < len(gradients)
+    for rank in weights.keys() - whole.keys():
+        start, last = weights[rank].after(-1), weights[rank].last
+        # Other shards may start equal too, as zeros do, so replicas that also end equal have the last word.
+        ranked = sorted(
+            (weights[other].last.values == last.values, other == rank, other)
+            for other in gradients
+            if (weights[other].after(-1).values, weights[other].after(-1).placement)
+            == (start.values, start.placement)
+        )
+        if not is_cut:
+            if ranked and ranked[-1][0]:
+                whole[rank] = gradients[ranked[-1][2]]
+            continue
+        total = torch.zeros(math.prod(start.values.shape), dtype=torch.float64, device="cpu")
+        covered = torch.zeros_like(total, dtype=torch.bool)
+        for piece in (gradients[other] for *_, other in ranked):
+            where = slice(None) if piece.span is None else slice(piece.span.start, piece.span.stop)
+            total[where], covered[where] = piece.values.load().flatten(), True
+        if ranked and covered.all():
+            values = Values.save(total.view(start.values.shape).to(piece.values.dtype), folder)
+            whole[rank] = dataclasses.replace(piece, values=values, span=None)
+    return dict(sorted(whole.items()))
+
+
 def _joined(
     pieces: Mapping[int, Piece], join: Callable[[list[torch.Tensor]], Any], pattern: str, folder: str
 ) -> dict[int, Piece]:
-    result = join([piece.values.load().to(piece.values.dtype) for piece in pieces.values()])
+    given = [piece.values.load().to(piece.values.dtype) for piece in pieces.values()]
+    result = _call(f"The layout for {pattern!r}", join, given)
     tensors = [result] * len(pieces) if isinstance(result, torch.Tensor) else result
     if not (
         isinstance(tensors, list | tuple)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from everyrank._core.model.errors import UsageError
 from everyrank._rank.assertions import recording
 from everyrank._tools.parity.capturing import Capturer
-from everyrank._tools.parity.pieces import Capture
+from everyrank._tools.parity.pieces import Capture, Perturbation
 
 if TYPE_CHECKING:
     from everyrank._rank.worker.job import Job
@@ -26,7 +26,7 @@ class CapturedJob:
 
     job: Job
     folder: str
-    perturbation: float = 0.0
+    perturbation: Perturbation | None = None
     run_name: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def load(self) -> None:

@@ -3,135 +3,90 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
-import statistics
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 
 from everyrank._core.model.errors import UsageError
-from everyrank._core.model.names import name_ranks
-from everyrank._tools.parity.activations import ActivationComparer
+from everyrank._tools.parity.activations import Activation, ActivationComparer
 from everyrank._tools.parity.assembly import Hints, assemble
+from everyrank._tools.parity.backward_pass import Link, compare_backward
+from everyrank._tools.parity.excuses import doubt_last_sum, excuse
 from everyrank._tools.parity.fitting import Part, fit
-from everyrank._tools.parity.noise import Noise, least_noise, perturbation_for
-from everyrank._tools.parity.pieces import Capture, Key, Phase, Piece
+from everyrank._tools.parity.gradients import excuse_norms_rounding
+from everyrank._tools.parity.histories import WeightHistory, histories
+from everyrank._tools.parity.noise import FEW, perturbation_for
+from everyrank._tools.parity.pieces import LOOSE, OF_GRADIENTS, Capture, Key, Perturbation, Phase, Piece
+from everyrank._tools.parity.reference import Reference
 from everyrank._tools.parity.results import LEFT_OUT, Agreement, Comparison, TensorResult
 from everyrank._tools.parity.symptoms import judged
-from everyrank._tools.parity.weights import WeightHistory, compare_weight
+from everyrank._tools.parity.weights import compare_weight
 
-_OF_WEIGHTS = (Phase.START, Phase.GRADIENT, Phase.UPDATE)
-_FEW = 16
-"""One measurement of the noise of fewer elements than this may be small by chance."""
-
-
-class Reference:
-    """The run in one process, and the same again with its parameters perturbed."""
-
-    def __init__(self, wanted: Capture, *again: Capture) -> None:
-        self.capture = wanted
-        self.wanted, self._again = wanted.by_tensor(), [run.by_tensor() for run in again]
-        self.weights, self.weights_again = _histories(wanted), [_histories(run) for run in again]
-        self.perturbation = perturbation_for(wanted)
-        self.positions = {id(piece): at for at, piece in enumerate(wanted.pieces)}
-        self._require_repeat()
-        self.gradient_noise: dict[str, dict[int, Noise]] = defaultdict(dict)
-        for step in range(wanted.steps + 1):
-            self._measure_gradients(step)
-
-    def _require_repeat(self) -> None:
-        """The reference must repeat, or all that differs between two of its runs would count as noise."""
-        pieces = self.capture.pieces
-        data = [piece for piece in pieces if piece.is_data][:1]
-        for piece in (*(p for p in pieces if p.phase is Phase.START), *data):
-            firsts = [run[0].values for run in self.again((piece.step, piece.phase, piece.name))]
-            if firsts != [piece.values] * len(self._again):
-                what = "saw different data" if piece.is_data else "started from different weights"
-                raise UsageError(
-                    f"Two runs of the reference {what} ({piece.name}), so nothing can be compared with it. "
-                    "Seed every generator with a constant, and resume from no checkpoint of an earlier run."
-                )
-
-    def again(self, key: Key) -> list[list[Piece]]:
-        return [run[key] for run in self._again if key in run]
-
-    def noise(self, key: Key) -> Noise:
-        values = self.wanted[key][0].values
-        least = least_noise(values.dtype)
-        again = (run[0].values.load() for run in self.again(key))
-        return Noise.measure(values.load(), again, least and max(least, self.perturbation))
-
-    def _measure_gradients(self, step: int) -> None:
-        own = {
-            pieces[0]: self.noise(key)
-            for key, pieces in self.wanted.items()
-            if key[:2] == (step, Phase.GRADIENT)
-        }
-        usable = {
-            piece: noise for piece, noise in own.items() if noise.typical and math.isfinite(noise.level)
-        }
-        usual = statistics.median_low([noise.level for noise in usable.values()] or [0.0])
-        by_module: dict[str, list[Noise]] = defaultdict(list)
-        for piece, noise in usable.items():
-            by_module[piece.module].append(noise)
-        for piece, noise in own.items():
-            siblings = by_module[piece.module]
-            level = max(noise.level, usual)
-            if piece in usable and math.prod(piece.values.shape) < _FEW:
-                level = max(level, *(other.level * other.typical / noise.typical for other in siblings))
-            # Within the noise of a gradient beside it that is itself sound.
-            is_zero = any(o.level < 0.1 and level * noise.typical < 0.1 * o.typical for o in siblings)
-            self.gradient_noise[piece.name][step] = Noise(level, noise.typical, is_zero and level > 0.1)
+# The order of a step's results.
+_START, _FORWARD, _BACKWARD, _CLIPPED, _TERM, _UPDATE, _EXTRA = range(7)
+_UNSEEN = "None reached a parameter of an nn.Module, an optimizer of torch's or an input of a module."
 
 
 def compare_runs(
-    run_reference: Callable[[float], Capture], runs: Iterable[Sequence[Capture]], hints: Hints, folder: str
+    run_reference: Callable[[Perturbation], Capture],
+    runs: Iterable[Sequence[Capture]],
+    hints: Hints,
+    folder: str,
 ) -> Iterator[Comparison]:
-    """`run_reference` takes the perturbation. Nothing more is taken from `runs` once one differs."""
-    wanted = run_reference(0.0)
-    perturbation = perturbation_for(wanted)
-    again = [run_reference(perturbation)]
-    reference = Reference(wanted, *again)
+    """Nothing more is taken from `runs` once one differs."""
+    wanted = run_reference(Perturbation())
+    size = perturbation_for(wanted)
+    again = run_reference(Perturbation(size))
+    reference = functools.cache(lambda: Reference(wanted, again))
     for captures in runs:
-        comparison = compare(reference, captures, hints, folder)
-        if len(again) == 1 and comparison.may_be_chance:
+        comparison = _or_our_fault(reference, captures, hints, folder)
+        if comparison.may_be_chance and not comparison.faults:
             # If rounding has tipped a ReLU or a router, one of two opposite perturbations tips it too.
-            again.append(run_reference(-perturbation))
-            reference = Reference(wanted, *again)
-            comparison = compare(reference, captures, hints, folder)
+            opposite = run_reference(Perturbation(-size, comparison.clipping_ratios))
+            wider = functools.partial(Reference, wanted, again, opposite)
+            comparison = _or_our_fault(wider, captures, hints, folder)
         yield comparison
-        if comparison.differs:
+        if comparison.differs or comparison.faults:
             return
 
 
+def _or_our_fault(
+    reference: Callable[[], Reference], captures: Sequence[Capture], hints: Hints, folder: str
+) -> Comparison:
+    try:
+        return compare(reference(), captures, hints, folder)
+    except UsageError:
+        raise
+    except Exception:
+        return Comparison(len(captures), faults=[traceback.format_exc()])
+
+
 def compare(reference: Reference, captures: Sequence[Capture], hints: Hints, folder: str) -> Comparison:
-    """Raises `UsageError` if it would pass having compared nothing."""
+    """Raises `UsageError` if it would pass having compared nothing, or no gradient of a backward pass."""
     captures = assemble(captures, hints, folder)
-    hints.require_use([reference.capture, *captures])
+    faults = [*reference.faults, *(fault for capture in captures for fault in capture.faults)]
+    if not faults:
+        hints.require_use([reference.capture, *captures])
     run = _RanksRun(reference, captures, hints)
     with torch.no_grad():
-        results = [*run.weights(), *run.activations(), *run.records(), *run.unmatched()]
-    results.sort(key=lambda result: result.order)
-    _excuse(results)
-    _doubt_last_sum(results)
+        results = sorted([*run.weights(), *run.activations(), *run.records()], key=lambda r: r.order)
+        ratios = excuse_norms_rounding(results)
+        excuse(results)
+        results = sorted([*results, *run.backward(results), *run.unmatched()], key=lambda r: r.order)
+    doubt_last_sum(results)
     classes = dict(reference.capture.classes)
     for capture in captures:
         classes.update(capture.classes)
     steps = max(capture.steps for capture in captures), reference.capture.steps
     skipped_unlike = any(capture.skipped != reference.capture.skipped for capture in captures)
-    comparison = Comparison(len(captures), results, classes, steps, skipped_unlike)
-    if not comparison.differs:
-        _require_values(comparison)
+    comparison = Comparison(len(captures), results, classes, steps, skipped_unlike, ratios, faults)
+    if not comparison.differs and not faults:
+        _require_values(comparison, any(each.ran_backward for each in (reference.capture, *captures)))
     return comparison
-
-
-def _histories(capture: Capture) -> dict[str, WeightHistory]:
-    pieces = defaultdict(list)
-    for piece in capture.pieces:
-        if piece.phase in _OF_WEIGHTS:
-            pieces[piece.name].append(piece)
-    return {name: WeightHistory(tuple(own)) for name, own in pieces.items() if own[0].phase is Phase.START}
 
 
 def _parameters_by_module(weights: dict[str, WeightHistory]) -> dict[str, set[str]]:
@@ -148,7 +103,7 @@ class _RanksRun:
     def __init__(self, reference: Reference, captures: Sequence[Capture], hints: Hints) -> None:
         self._reference, self._hints = reference, hints
         self._tensors = [capture.by_tensor() for capture in captures]
-        self._weights = [_histories(capture) for capture in captures]
+        self._weights = [histories(capture) for capture in captures]
         # Each stage of a pipeline may build the whole model, and use only its own layers.
         for name in reference.weights:
             holders = [rank for rank, weights in enumerate(self._weights) if name in weights]
@@ -156,6 +111,16 @@ class _RanksRun:
             if len(idle) < len(holders):
                 for rank in idle:
                     del self._weights[rank][name]
+        left_in = {n: own for n, own in reference.weights.items() if not hints.leaves_out(own.pieces[0])}
+        self._wanted_inside = _parameters_by_module(left_in)
+        self._inside = [_parameters_by_module(weights) for weights in self._weights]
+        self._comparer = ActivationComparer(reference.perturbation)
+        self._first_calls: dict[str, Piece] = {}
+        """By the name of a module, and of each of its inputs and outputs."""
+        for piece in reference.capture.pieces:
+            if piece.phase is Phase.FORWARD:
+                self._first_calls.setdefault(piece.module, piece)
+                self._first_calls.setdefault(piece.name, piece)
 
     def _wanted(self, phase: Phase) -> Iterator[tuple[Key, list[Piece]]]:
         for key, pieces in self._reference.wanted.items():
@@ -163,55 +128,82 @@ class _RanksRun:
                 yield key, pieces
 
     def _ordered(self, result: TensorResult, piece: Piece) -> TensorResult:
-        result.order = (piece.step, 1, self._reference.positions[id(piece)])
+        result.order = (piece.step, _FORWARD, self._reference.positions[id(piece)])
         return result
 
+    def _call_around(self, module: str) -> Piece | None:
+        """Its own first call, or for one that is compiled or never called, that of the nearest around it."""
+        while module not in self._first_calls and module not in ("", LOOSE):
+            module = module.rpartition(".")[0]
+        return self._first_calls.get(module)
+
+    def _backwards(self, call: Piece | None) -> int:
+        """The backward pass meets the modules in reverse."""
+        return -self._reference.positions[id(call)] if call else 1
+
     def weights(self) -> Iterator[TensorResult]:
-        reference = self._reference
-        calls: dict[str, Piece] = {}
-        for piece in reference.capture.pieces:
-            if piece.phase is Phase.FORWARD:
-                calls.setdefault(piece.module, piece)
-        for at, (name, wanted) in enumerate(reference.weights.items()):
+        for at, (name, wanted) in enumerate(self._reference.weights.items()):
             if self._hints.leaves_out(wanted.pieces[0]) or wanted.is_empty:
                 continue
             found = {rank: weights[name] for rank, weights in enumerate(self._weights) if name in weights}
             found = {rank: history for rank, history in found.items() if not history.is_empty}
-            again, noise = [run[name] for run in reference.weights_again], reference.gradient_noise[name]
-            call = calls.get(wanted.pieces[0].module)
-            position = reference.positions[id(call)] if call else 0
-            for result in compare_weight(wanted, again, found, noise, reference.perturbation):
-                if self._hints.leaves_out(result.piece):
-                    continue
-                piece = result.piece = dataclasses.replace(result.piece, line=call.line if call else "")
-                # The backward pass meets the modules in reverse.
-                orders = {Phase.START: (0, at), Phase.GRADIENT: (2, -position, -at), Phase.UPDATE: (3, at)}
-                result.order = (piece.step, *orders[piece.phase])
-                yield result
+            call = self._call_around(wanted.pieces[0].module)
+            place = self._backwards(call), 0, -at
+            orders = {
+                Phase.START: (_START, at),
+                Phase.GRADIENT: (_BACKWARD, *place),
+                Phase.CLIPPED: (_CLIPPED, *place),
+                Phase.TERM: (_TERM, *place),
+                Phase.UPDATE: (_UPDATE, at),
+            }
+            for result in compare_weight(self._reference, name, found):
+                if not self._hints.leaves_out(result.piece):
+                    line = call.line if call and not result.piece.is_late else ""
+                    piece = result.piece = dataclasses.replace(result.piece, line=line)
+                    result.order = (piece.step, *orders[piece.phase])
+                    yield result
+
+    def _activation(self, key: Key) -> Activation:
+        wanted = self._reference.wanted[key]
+        # A pipeline's stage has the model's name, and only some of its layers.
+        module = wanted[0].module
+        found = {
+            rank: tensors[key]
+            for rank, tensors in enumerate(self._tensors)
+            if key in tensors and self._wanted_inside[module] <= self._inside[rank][module]
+        }
+        return Activation(wanted, self._reference.again(key), found)
+
+    def backward(self, results: Sequence[TensorResult]) -> Iterator[TensorResult]:
+        """Up to the first difference among the other results."""
+        links, weights = defaultdict(list), defaultdict(list)
+        for at, (key, pieces) in enumerate(self._wanted(Phase.BACKWARD)):
+            call = self._first_calls.get(pieces[0].name)
+            order = key[0], _BACKWARD, self._backwards(call), 1, at
+            is_end = pieces[0].is_leaf or (call is not None and call.is_data)
+            links[key[0]].append(Link(order, self._activation(key), is_end))
+        for result in results:
+            if result.piece.phase is Phase.GRADIENT:
+                weights[result.piece.step].append(result)
+        first = next((r.order for r in results if r.agreement is Agreement.DIFFERS), (math.inf,))
+        self._comparer.locator.hurried = False
+        for step in sorted(links):
+            if (step, _BACKWARD) > first:
+                return
+            yield from compare_backward(
+                self._comparer, sorted(links[step], key=lambda k: k.order), weights[step]
+            )
 
     def activations(self) -> Iterator[TensorResult]:
-        reference = self._reference
-        comparer = ActivationComparer(reference.perturbation)
-        wanted_inside = _parameters_by_module(
-            {
-                name: own
-                for name, own in reference.weights.items()
-                if not self._hints.leaves_out(own.pieces[0])
-            }
-        )
-        inside = [_parameters_by_module(weights) for weights in self._weights]
+        comparer = self._comparer
         # One module's output is often the next one's input.
         done: dict[object, tuple[TensorResult, int]] = {}
         for key, wanted in self._wanted(Phase.FORWARD):
-            first = wanted[0]
-            found = {rank: tensors[key] for rank, tensors in enumerate(self._tensors) if key in tensors}
-            # A pipeline's stage has the model's name, and only some of its layers.
-            needed = wanted_inside[first.module]
-            whole = {rank: pieces for rank, pieces in found.items() if needed <= inside[rank][first.module]}
-            if not whole:
-                fact = (
-                    "no rank has the whole module" if found else "no rank called it, or only in compiled code"
-                )
+            first, activation = wanted[0], self._activation(key)
+            if not (whole := activation.found):
+                fact = "no rank called it, or only in compiled code"
+                if any(key in tensors for tensors in self._tensors):
+                    fact = "no rank has the whole module"
                 yield self._ordered(TensorResult(first, Agreement.UNMATCHED, fact=fact), first)
                 continue
             content = tuple(
@@ -219,108 +211,97 @@ class _RanksRun:
                 for pieces in (wanted, *whole.values())
             )
             if (content, tuple(whole)) not in done:
-                done[content, tuple(whole)] = comparer.compare(wanted, reference.again(key), whole)
+                done[content, tuple(whole)] = comparer.compare(activation)
             result, call = done[content, tuple(whole)]
             piece = wanted[call]
             # The ranks' line, since theirs is the code in doubt.
             own = whole[min(result.ranks or whole)]
             line, drew = own[min(call, len(own) - 1)].line, piece.after_draw or any(p.after_draw for p in own)
-            result = dataclasses.replace(result, piece=dataclasses.replace(piece, line=line, after_draw=drew))
-            if result.agreement is Agreement.DIFFERS and not result.may_be_local and _is_output(piece):
-                comparer.locator.hurried = True
+            in_training = all(each.in_training for each in wanted)
+            shown = dataclasses.replace(piece, line=line, after_draw=drew, in_training=in_training)
+            result = dataclasses.replace(result, piece=shown)
+            if result.agreement is Agreement.DIFFERS and piece.is_output:
+                comparer.locator.hurried |= not (result.may_be_local or result.is_statistic)
             yield self._ordered(result, piece)
 
     def records(self) -> Iterator[TensorResult]:
         # By the count in their names, since a stage that has no optimizer counts no steps.
-        found: dict[str, tuple[int, Piece]] = {}
+        found: dict[str, dict[int, Piece]] = defaultdict(dict)
         for rank, tensors in enumerate(self._tensors):
             for (_, phase, name), pieces in tensors.items():
                 if phase is Phase.RECORD and not self._hints.leaves_out(pieces[0]):
-                    found.setdefault(name, (rank, pieces[0]))
+                    found[name][rank] = pieces[0]
         for key, (wanted, *_) in self._wanted(Phase.RECORD):
-            rank, piece = found.pop(wanted.name, (0, None))
-            if piece is None:
+            by_rank = found.pop(wanted.name, {})
+            rank, piece = next(iter(by_rank.items()), (0, None))
+            if broken := tuple(rank for rank, own in by_rank.items() if _is_broken(own, wanted)):
+                result = TensorResult(
+                    wanted, Agreement.DIFFERS, ranks=broken, fact="it holds NaN or infinity"
+                )
+            elif piece is None:
                 result = TensorResult(wanted, Agreement.DIFFERS, fact="no rank recorded it")
             elif piece.values.shape != wanted.values.shape:
                 fact = f"its shape is {list(piece.values.shape)}, not {list(wanted.values.shape)}"
                 result = TensorResult(wanted, Agreement.DIFFERS, ranks=(rank,), fact=fact)
             else:
                 ours, theirs, noise = piece.values.load(), wanted.values.load(), self._reference.noise(key)
-                if ours.numel() < _FEW:
+                if ours.numel() < FEW:
                     noise = dataclasses.replace(noise, level=2 * noise.level)
                 whole = tuple(map(range, theirs.shape))
                 result = judged(wanted, [fit(Part((rank,), ours), theirs, whole, noise)], noise)
                 if ours.numel() == 1 and result.agreement is Agreement.DIFFERS:
                     result.cause = f"It is {ours.item():.7g} against {theirs.item():.7g}."
             yield self._ordered(result, wanted)
-        for rank, piece in found.values():
+        for rank, piece in (next(iter(by_rank.items())) for by_rank in found.values()):
             fact = "the reference did not record it"
-            yield TensorResult(piece, Agreement.DIFFERS, ranks=(rank,), fact=fact, order=(piece.step, 4))
+            yield TensorResult(piece, Agreement.DIFFERS, ranks=(rank,), fact=fact, order=(piece.step, _EXTRA))
 
     def unmatched(self) -> Iterator[TensorResult]:
         """What the user left out, and what only the ranks have."""
         wanted = self._reference.wanted
         for key, pieces in {k: v for tensors in (*self._tensors, wanted) for k, v in tensors.items()}.items():
-            if self._hints.leaves_out(pieces[0]):
+            if self._hints.leaves_out(pieces[0]) and key[1] is not Phase.RESCALED:
                 fact = LEFT_OUT
-            elif key not in wanted and key[1] in (Phase.START, Phase.FORWARD):
+            elif key not in wanted and key[1] in (Phase.START, Phase.FORWARD) and not pieces[0].is_late:
                 fact = "the reference has no such tensor"
             else:
                 continue
-            yield TensorResult(pieces[0], Agreement.UNMATCHED, fact=fact, order=(key[0], 5))
+            yield TensorResult(pieces[0], Agreement.UNMATCHED, fact=fact, order=(key[0], _EXTRA, 1))
 
 
 def _is_used(history: WeightHistory, capture: Capture) -> bool:
     start, *later = history.pieces
     return start.module in capture.classes or any(
-        piece.values.path if piece.phase is Phase.GRADIENT else piece.values != start.values
-        for piece in later
+        piece.values.path if piece.phase in OF_GRADIENTS else piece.values != start.values for piece in later
     )
 
 
-def _is_output(piece: Piece) -> bool:
-    return piece.part.startswith("output")
+def _is_broken(record: Piece, wanted: Piece) -> bool:
+    """An infinity that the reference has too is meant, as for the best loss so far."""
+    values = record.values.load()
+    meant = values == wanted.values.load() if record.values.shape == wanted.values.shape else False
+    return not (values.isfinite() | meant).all()
 
 
-def _excuse(results: Sequence[TensorResult]) -> None:
-    """A difference that provably changes nothing is in a tensor that means something else on the ranks."""
-    gradients: dict[int, set[Agreement]] = defaultdict(set)
-    outputs: dict[tuple[int, str], set[Agreement]] = defaultdict(set)
-    for result in results:
-        if result.piece.phase is Phase.GRADIENT:
-            gradients[result.piece.step].add(result.agreement)
-    for result in results:
-        if result.may_be_local and gradients[result.piece.step] - {Agreement.UNMATCHED} == {Agreement.AGREES}:
-            result.agreement, result.fact = Agreement.UNMATCHED, f"{result.fact}, but the gradients agree"
-        if result.piece.phase is Phase.FORWARD and _is_output(result.piece):
-            outputs[result.piece.step, result.piece.module].add(result.agreement)
-    for result in results:
-        piece = result.piece
-        is_input = piece.phase is Phase.FORWARD and not _is_output(piece)
-        harmless = is_input and outputs[piece.step, piece.module] == {Agreement.AGREES}
-        if harmless and result.agreement is Agreement.DIFFERS and not result.may_be_local:
-            result.agreement, result.fact = Agreement.UNMATCHED, "it differs, but the module's output agrees"
-
-
-def _doubt_last_sum(results: Sequence[TensorResult]) -> None:
-    """Parts of a sum are taken on trust, since what is computed from them shows whether they were added."""
-    for result in reversed(results):
-        if result.agreement is Agreement.AGREES:
-            if not result.summed_over:
-                return
-            result.agreement = Agreement.UNMATCHED
-            result.fact = f"right only as a sum over {name_ranks(result.summed_over)}, and nothing follows it"
-
-
-def _require_values(comparison: Comparison) -> None:
+def _require_values(comparison: Comparison, ran_backward: bool) -> None:
     """Equal starting weights and equal data show nothing, and equal outputs show nothing of training."""
     computed = [r for r in comparison.results if r.piece.phase is not Phase.START and not r.piece.is_data]
-    training = [r for r in computed if r.piece.phase in (Phase.GRADIENT, Phase.UPDATE)]
+    training = [
+        r for r in computed if r.piece.phase in (*OF_GRADIENTS, Phase.UPDATE) and not r.piece.is_buffer
+    ]
     if broken := [r.piece for r in training if r.piece.phase is Phase.UPDATE and r.tolerance == math.inf]:
         raise UsageError(
             f"The reference's {broken[0].name} is NaN or infinite after step {broken[0].step}, "
             "so nothing after it can be compared. Fix the run on one rank first."
         )
+    phases = OF_GRADIENTS if training else (Phase.BACKWARD,)
+    gradients = [result for result in computed if result.piece.phase in phases]
+    compared = (r.agreement is Agreement.AGREES or r.summed_over or r.may_be_local for r in gradients)
+    if any(compared):
+        return
+    if ran_backward and not any(result.fact == LEFT_OUT for result in gradients):
+        why = f"The first is {gradients[0].piece.label}: {gradients[0].fact}." if gradients else _UNSEEN
+        raise UsageError(f"A backward pass ran, but no gradient could be compared. {why}")
     if any(result.agreement is Agreement.AGREES for result in training or computed):
         return
     if not computed:

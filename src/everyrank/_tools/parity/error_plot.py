@@ -40,8 +40,9 @@ def plot_page(comparisons: Sequence[Comparison]) -> str:
         opened = next((result.piece.step for result in comparison.having(Agreement.DIFFERS)), 0)
         for step, results in steps.items():
             count = sum(result.agreement is Agreement.DIFFERS for result in results)
+            tag = "details open" if step == opened else "details"
             body.append(
-                f"<details{' open' * (step == opened)}><summary>Step {step}: {count} of {len(results)} differ"
+                f"<{tag}><summary>Step {step}: {count} of {len(results)} differ"
                 f"</summary>{_plot(results)}</details>"
             )
     return (

@@ -60,7 +60,7 @@ def fit(part: Part, whole: torch.Tensor, region: Region, noise: Noise) -> Fit:
 def splits(size: int, whole: int) -> tuple[Index, ...]:
     """The usual ways to take `size` of `whole` positions."""
     if size >= whole:
-        return (range(whole),) * (size == whole)
+        return (range(whole),) if size == whole else ()
     # The larger shards of an uneven split come first, so the smaller ones are counted from the end.
     starts = {*range(0, whole - size + 1, size), *range(whole - size, -1, -size)}
     found: list[Index] = [range(start, start + size) for start in sorted(starts)]
@@ -198,7 +198,8 @@ class Locator:
                 for found in own:
                     for region in self._cut(found.part, whole, axis):
                         rows = _alike(found.part.tensor, take(whole, region), axis, noise)
-                        regions += [(*region[:axis], rows, *region[axis + 1 :])] * bool(rows)
+                        if rows:
+                            regions.append((*region[:axis], rows, *region[axis + 1 :]))
             result.append(_samples(uncovered(whole, regions), axis).any(1).expand(whole.shape[axis]))
         return result
 
@@ -211,7 +212,7 @@ class Locator:
                 size, total = part.tensor.shape[axis], whole.shape[axis]
                 # Were any order allowed for a tensor that is not split, a wrong gather would pass.
                 ordered = size == total and calls[0] == calls[-1]
-                if ordered and axis:
+                if (ordered and axis) or (size > total and not is_data):
                     continue
                 known = self._orders.get((part.ranks[0], part.call, size, total))
                 for region in self._cut(part, whole, axis):

@@ -15,6 +15,8 @@ from everyrank._tools.parity.pieces import Capture, Phase
 
 MARGIN = 4.0
 """An error of up to this many times the noise passes."""
+FEW = 16
+"""One measurement of the noise of fewer elements than this may be small by chance."""
 TOO_NOISY = 0.5
 """A tolerance beyond this would pass half of a sum, so nothing is said to agree within it."""
 # In bfloat16 this is the size of one rounding, since there is no room for more. The wider dtypes have room
@@ -30,6 +32,8 @@ _PERTURBATIONS = {
 def perturbation_for(reference: Capture) -> float:
     """By the coarsest dtype that a module with parameters computes in."""
     weights = [p for p in reference.pieces if p.phase is Phase.START and not p.is_buffer]
+    # An average of the weights may be kept in a coarser dtype than anything is computed in.
+    weights = [piece for piece in weights if not piece.is_late] or weights
     paths = {tuple(piece.module.split(".")) for piece in weights}
     owners = {".".join(path[:count]) for path in paths for count in range(len(path) + 1)}
     outputs = [p for p in reference.pieces if p.module in owners and p.part == "output"]
@@ -88,7 +92,7 @@ class Noise:
         if self.level == math.inf:
             return error, 0.0
         excess = relative(error, self.tolerance)
-        if 0.5 < excess <= 1 and own and wanted.numel() >= 16:
+        if 0.5 < excess <= 1 and own and wanted.numel() >= FEW:
             # Rounding points every way, so little of it lies along the tensor, where a wrong factor does.
             excess = max(excess, 2 * abs(float((gap * wanted).sum())) / own / size / self.tolerance)
         return error, excess

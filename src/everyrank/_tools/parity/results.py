@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import enum
+import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from everyrank._core.model.observed import Observed
 from everyrank._tools.parity.pieces import Phase, Piece
 
 LEFT_OUT = "left out on request"
+STATISTIC = "it describes a rank's own samples"
 
 
 class Agreement(enum.Enum):
@@ -15,6 +19,19 @@ class Agreement(enum.Enum):
     DIFFERS = enum.auto()
     UNMATCHED = enum.auto()
     """It could not be compared, and nothing is said of it."""
+
+
+class Rescaled(NamedTuple):
+    """The factors by which a gradient was multiplied on its way to the optimizer."""
+
+    ours: float
+    theirs: float
+    """The reference's."""
+    line: str
+
+    @property
+    def ratio(self) -> float:
+        return self.ours / self.theirs if self.theirs else math.inf
 
 
 @dataclass(eq=False)
@@ -37,6 +54,15 @@ class TensorResult:
     """Ranks that agree only when their values are added up."""
     may_be_local: bool = False
     """Correct programs differ in this way too, so it counts only if the step's gradients do not agree."""
+    is_statistic: bool = False
+    """It may describe a rank's own samples as a whole, as a loss does, or the experts' load."""
+    is_padded: bool = False
+    """The ranks took all the samples, and some of them twice."""
+    rescaled: Rescaled | None = None
+    clipping_gap: float = math.inf
+    """For a gradient that differs only since it was clipped: how far the factors are apart."""
+    norms_rounding: float = 0.0
+    """How much of such a gap this gradient's part in the norm explains."""
     order: tuple[float, ...] = ()
 
 
@@ -50,6 +76,12 @@ class Comparison:
     """On the ranks, and in the reference."""
     skipped_unlike: bool = False
     """A GradScaler skipped other steps on some rank than in the reference."""
+    clipping_ratios: dict[int, float] = field(default_factory=dict)
+    """By step, where the norm's rounding has clipped the ranks' gradients by another factor."""
+    faults: list[str] = field(default_factory=list)
+    """As `Capture.faults`. With any, there is no verdict."""
+    observed: Observed = field(default_factory=Observed)
+    """Of the run on the ranks."""
 
     def having(self, agreement: Agreement) -> list[TensorResult]:
         return [result for result in self.results if result.agreement is agreement]
@@ -60,20 +92,26 @@ class Comparison:
 
     @property
     def may_be_chance(self) -> bool:
-        """The first difference is in something computed, under half of its size, and shows no cause."""
-        return any(
-            first.piece.phase is not Phase.START
-            and not first.piece.is_data
-            and not first.cause
-            and (first.error or 0) < 0.5
-            for first in self.having(Agreement.DIFFERS)[:1]
-        )
+        """The first difference is in something computed, under half of its size, and shows no cause.
+
+        The rounding of an earlier step's norm may be the cause, whatever it shows.
+        """
+        for first in self.having(Agreement.DIFFERS)[:1]:
+            piece = first.piece
+            if (piece.phase is not Phase.START or piece.is_late) and not piece.is_data:
+                carried = any(step < piece.step for step in self.clipping_ratios)
+                return (first.error or 0) < 0.5 and (carried or not first.cause)
+        return False
 
     @property
     def is_incomplete(self) -> bool:
         """Something was not compared, and no gradient that depends on it was."""
         vouched = {r.piece.step for r in self.having(Agreement.AGREES) if r.piece.phase is Phase.GRADIENT}
         return any(
-            r.fact != LEFT_OUT and not (r.piece.phase is Phase.FORWARD and r.piece.step in vouched)
+            r.is_padded
+            or (
+                r.fact not in (LEFT_OUT, STATISTIC)
+                and not (r.piece.phase is Phase.FORWARD and r.piece.step in vouched)
+            )
             for r in self.having(Agreement.UNMATCHED)
         )

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 import torch
 
 from everyrank._core.model.names import name_ranks
+from everyrank._rank.assertions.distance import nearest_factor
+from everyrank._rank.assertions.hints import REORDERED
 from everyrank._tools.parity.fitting import Fit, nearest
-from everyrank._tools.parity.noise import MARGIN, TOO_NOISY, Noise, norm
-from everyrank._tools.parity.pieces import Phase, Piece
+from everyrank._tools.parity.noise import MARGIN, TOO_NOISY, Noise
+from everyrank._tools.parity.pieces import OF_GRADIENTS, Phase, Piece
 from everyrank._tools.parity.results import Agreement, TensorResult
 
 NOISY = "rounding alone moves it too far, or it is NaN"
@@ -40,23 +42,21 @@ def _cause(piece: Piece, worst: Fit, fits: Sequence[Fit], noise: Noise) -> tuple
     if not found.isfinite().all():
         return "It holds NaN or infinity.", None
     if not found.any():
-        return "It is all zeros, or None." if piece.phase is Phase.GRADIENT else "It is all zeros.", None
-    if found.numel() > 1 and norm(wanted):
-        factor = float((found * wanted).sum()) / norm(wanted) ** 2
-        if factor and explains(found / factor):
-            return f"It is {factor:.3g} times the reference's throughout.", factor
+        return "It is all zeros, or None." if piece.phase in OF_GRADIENTS else "It is all zeros.", None
+    if found.numel() > 1 and (factor := nearest_factor(found, wanted)) and explains(found / factor):
+        return f"It is {factor:.3g} times the reference's throughout.", factor
     peers = [f.part for f in fits if f.region == worst.region and f.part.call == worst.part.call]
     if len(peers) > 1:
         ranks = name_ranks(rank for part in peers for rank in part.ranks)
         total = torch.stack([part.tensor for part in peers]).sum(0)
         for word, values in (("sum", total), ("mean", total / len(peers))):
             if explains(values):
-                where = ", here or earlier in the backward pass" * (piece.phase is Phase.GRADIENT)
+                where = ", here or earlier in the backward pass" if piece.phase in OF_GRADIENTS else ""
                 fact = f"The {word} over {ranks} is right, but each has only its own term."
                 return f"{fact} An all_reduce is missing{where}.", None
     for dim in range(found.ndim):
         if _is_reordered(found, wanted, dim, noise):
-            fact = f"Those are the same numbers in another order along dimension {dim}."
+            fact = f"{REORDERED} along dimension {dim}."
             return f"{fact} Is a gather or a slice in the wrong order?", None
     if piece.phase is Phase.FORWARD and found.numel() >= 8 * found.shape[-1:].numel():
         offset = (found - wanted).reshape(-1, found.shape[-1]).mean(0)

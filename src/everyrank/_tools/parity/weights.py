@@ -6,81 +6,42 @@ import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 import torch
 
 from everyrank._tools.parity import fitting
 from everyrank._tools.parity.fitting import Fit, Part, Region, take
+from everyrank._tools.parity.gradients import compare_gradients
+from everyrank._tools.parity.histories import Holder, WeightHistory, covering
 from everyrank._tools.parity.noise import MARGIN, Noise, norm, relative
 from everyrank._tools.parity.pieces import LOOSE, Phase, Piece
+from everyrank._tools.parity.reference import Reference
 from everyrank._tools.parity.results import Agreement, TensorResult
 from everyrank._tools.parity.symptoms import judged
 
 
-@dataclass(frozen=True)
-class WeightHistory:
-    """One weight's pieces on one rank."""
-
-    pieces: tuple[Piece, ...]
-
-    @property
-    def is_empty(self) -> bool:
-        return 0 in self.pieces[0].values.shape
-
-    def at(self, step: int, phase: Phase) -> Piece | None:
-        return next((p for p in self.pieces if p.step == step and p.phase is phase), None)
-
-    def after(self, step: int) -> Piece:
-        """Before the first step, that is the start."""
-        starts = [p for p in self.pieces if p.phase is Phase.START]
-        return (starts + [p for p in self.pieces if p.phase is Phase.UPDATE and p.step <= step])[-1]
-
-    def update(self, step: int) -> torch.Tensor:
-        return self.after(step).values.load() - self.after(step - 1).values.load()
-
-
-@dataclass(eq=False)
-class _Holder:
-    """Ranks whose copies are equal throughout."""
-
-    ranks: tuple[int, ...]
-    history: WeightHistory
-    regions: list[Region] = dataclasses.field(default_factory=list)
-    """Where its values may belong. Their gradients tell apart shards that start equal, as zeros do."""
-
-    def view(self, whole: torch.Tensor) -> torch.Tensor:
-        """FSDP's first version holds ranges of the flattened tensor."""
-        placement = self.history.after(-1).placement
-        return whole.flatten() if placement and placement.whole == (whole.numel(),) else whole
-
-
 def compare_weight(
-    wanted: WeightHistory,
-    again: Sequence[WeightHistory],
-    found: Mapping[int, WeightHistory],
-    gradient_noise: Mapping[int, Noise],
-    perturbation: float,
+    reference: Reference, name: str, found: Mapping[int, WeightHistory]
 ) -> Iterator[TensorResult]:
+    wanted, again = reference.weights[name], [run[name] for run in reference.weights_again if name in run]
     alike = defaultdict(list)
     for rank, history in found.items():
         alike[tuple((p.step, p.phase, p.values, p.placement) for p in history.pieces)].append(rank)
-    holders = [_Holder(tuple(ranks), found[ranks[0]]) for ranks in alike.values()]
+    holders = [Holder(tuple(ranks), found[ranks[0]]) for ranks in alike.values()]
     start = wanted.after(-1)
-    result = _compare_start(start, holders)
+    result = _compare_start(start, [run.pieces[0] for run in again], holders)
     if result.agreement is Agreement.DIFFERS and (start.is_buffer or start.module == LOOSE):
         # A buffer may be a rank's own table, and a loose parameter is known only by its place.
         result = TensorResult(start, Agreement.UNMATCHED, fact="it starts with other values, or is absent")
     yield result
     if result.agreement is not Agreement.AGREES:
         return
-    level = perturbation
+    level = reference.perturbation
     for step in sorted({p.step for history in (wanted, *found.values()) for p in history.pieces}):
-        noise = gradient_noise.get(step, Noise(perturbation))
-        if gradient := wanted.at(step, Phase.GRADIENT):
-            yield from _compare_gradient(gradient, holders, noise)
+        noise = reference.gradient_noise.get((step, Phase.GRADIENT, name), Noise(reference.perturbation))
+        yield from compare_gradients(reference, name, step, holders)
         if any(h.after(step).values != h.after(step - 1).values for h in (wanted, *found.values())):
-            level = max(level, noise.level * (not noise.is_zero))
+            level = level if noise.is_zero else max(level, noise.level)
             yield (result := _compare_update(step, wanted, again, holders, level))
             # The optimizer's state carries this step's noise into the next.
             level = max(level, result.tolerance / MARGIN)
@@ -90,11 +51,15 @@ def _epsilon(*pieces: Piece) -> float:
     return max(torch.finfo(p.values.dtype).eps if p.values.dtype.is_floating_point else 0.0 for p in pieces)
 
 
-def _compare_start(start: Piece, holders: Sequence[_Holder]) -> TensorResult:
+def _compare_start(start: Piece, again: Sequence[Piece], holders: Sequence[Holder]) -> TensorResult:
     if not holders:
-        return TensorResult(start, Agreement.DIFFERS, fact="no rank has a weight of this name")
+        fact = "no rank has it, or none trains it" if start.is_late else "no rank has a weight of this name"
+        return TensorResult(start, Agreement.DIFFERS, fact=fact)
     reference, fits = start.values.load(), []
     noise = Noise(max(_epsilon(start, holder.history.after(-1)) for holder in holders) / MARGIN)
+    if moved := [other.values.load() for other in again if other.values != start.values]:
+        # It was computed from weights that the perturbation had moved.
+        noise = Noise.measure(reference, moved, MARGIN * noise.level)
     for holder in holders:
         piece = holder.history.after(-1)
         part, whole = Part(holder.ranks, piece.values.load(), piece.placement), holder.view(reference)
@@ -107,58 +72,12 @@ def _compare_start(start: Piece, holders: Sequence[_Holder]) -> TensorResult:
         if not tried:
             fact = f"the ranks' shape {list(piece.values.shape)} is no part of {list(start.values.shape)}"
             return TensorResult(start, Agreement.DIFFERS, ranks=holder.ranks, fact=fact)
-        fits.append(_narrow(holder, tried))
-    return _covering(judged(start, fits, noise), holders, reference, Agreement.DIFFERS)
-
-
-def _narrow(holder: _Holder, tried: Sequence[Fit]) -> Fit:
-    best = min(tried, key=lambda found: (found.excess, found.error))
-    others = [found.region for found in tried if found.excess <= 1 and found is not best]
-    # A wrong value says nothing of where it belongs.
-    if best.excess <= 1 or not holder.regions:
-        holder.regions = [best.region, *others]
-    return best
-
-
-def _covering(
-    result: TensorResult, holders: Sequence[_Holder], reference: torch.Tensor, otherwise: Agreement
-) -> TensorResult:
-    if result.agreement is not Agreement.AGREES:
-        return result
-    whole = holders[0].view(reference)
-    regions = [region for holder in holders for region in holder.regions if len(region) == whole.ndim]
-    if share := float(fitting.uncovered(whole, regions).float().mean()):
-        cause = "Do several ranks take the same slice of it?"
-        return TensorResult(result.piece, otherwise, fact=f"no rank has {share:.0%} of it", cause=cause)
-    return result
-
-
-def _compare_gradient(wanted: Piece, holders: Sequence[_Holder], noise: Noise) -> Iterator[TensorResult]:
-    held = {h: piece for h in holders if (piece := h.history.at(wanted.step, Phase.GRADIENT))}
-    if not held:
-        yield TensorResult(wanted, Agreement.UNMATCHED, fact="no rank's optimizer has this parameter")
-        return
-    if not wanted.values.path and not any(piece.values.path for piece in held.values()):
-        return
-    reference, fits = wanted.values.load(), []
-    for holder, piece in held.items():
-        part, whole = Part(holder.ranks, piece.values.load()), holder.view(reference)
-        regions = holder.regions
-        if piece.placement and piece.placement.whole == whole.shape:
-            # A DTensor's gradient need not be placed as its parameter is.
-            regions = [piece.placement.held]
-        if part.tensor.shape != tuple(map(len, regions[0])):
-            fact = f"its shape {list(part.tensor.shape)} is not its parameter's"
-            yield TensorResult(wanted, Agreement.DIFFERS, ranks=holder.ranks, fact=fact)
-            return
-        tried = [fitting.fit(part, whole, region, noise) for region in regions]
-        fits.append(_narrow(holder, tried) if regions is holder.regions else tried[0])
-    # If no optimizer has a shard, its update will differ.
-    yield _covering(judged(wanted, fits, noise), list(held), reference, Agreement.UNMATCHED)
+        fits.append(holder.narrow(tried))
+    return covering(judged(start, fits, noise), holders, reference, Agreement.DIFFERS)
 
 
 def _compare_update(
-    step: int, wanted: WeightHistory, again: Sequence[WeightHistory], holders: Sequence[_Holder], level: float
+    step: int, wanted: WeightHistory, again: Sequence[WeightHistory], holders: Sequence[Holder], level: float
 ) -> TensorResult:
     """The change is compared, since a wrong one is small beside the weight."""
     piece = dataclasses.replace(wanted.after(step), step=step, phase=Phase.UPDATE)
@@ -184,7 +103,7 @@ def _compare_update(
                         fit, excess=relative(noise.judge_gap(gap, fit.wanted)[0], noise.tolerance)
                     )
                 tried.append(fit)
-            found.append(_narrow(holder, tried))
+            found.append(holder.narrow(tried))
         return found
 
     found = fits()
@@ -193,7 +112,7 @@ def _compare_update(
             break
         # Some optimizers magnify a gradient's noise, and a buffer has no gradient.
         whole = tuple(map(range, update.shape))
-        gap = _unexplained(step, wanted, _Holder((), run), whole, run.update(step), update, noise)
+        gap = _unexplained(step, wanted, Holder((), run), whole, run.update(step), update, noise)
         if (measured := relative(norm(gap), norm(update))) > noise.level and math.isfinite(measured):
             noise = dataclasses.replace(noise, level=measured)
             found = fits()
@@ -203,7 +122,7 @@ def _compare_update(
 def _unexplained(
     step: int,
     wanted: WeightHistory,
-    holder: _Holder,
+    holder: Holder,
     region: Region,
     ours: torch.Tensor,
     theirs: torch.Tensor,
