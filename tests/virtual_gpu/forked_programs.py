@@ -1,5 +1,6 @@
 """What only virtual GPUs do. test_device.py runs this file, whose process serves as a fork server."""
 
+import contextlib
 import copy
 import ctypes
 import functools
@@ -139,6 +140,27 @@ def test_models(model, major, gib):
     assert f"virtual {(model or 'a100').upper()}" in torch.cuda.get_device_name()
 
 
+@pytest.mark.skipif(
+    torch.__version__ < "2.9", reason="before, the meta kernel checks less, and cuDNN is last"
+)
+@pytest.mark.parametrize("model", ["a100", "h100"])
+@forked
+def test_float8_and_attention_depend_on_the_model(model):
+    virtual_gpu.install(1, None, model)
+    query = torch.ones(1, 1, 8, 8, device="cuda", dtype=torch.half, requires_grad=True)
+    node = nn.functional.scaled_dot_product_attention(query, query, query).grad_fn.name()
+    assert {"a100": "Flash", "h100": "Cudnn"}[model] in node
+    x, scales = torch.randn(16, 32).to(torch.float8_e4m3fn).cuda(), torch.rand(16, 1).cuda()
+
+    def product(x):
+        return torch._scaled_mm(x, x.T, scales, scales.T, out_dtype=torch.bfloat16)
+
+    with pytest.raises(RuntimeError, match="compute capability" if model == "a100" else "divisible by 16"):
+        product(x[:, :24])
+    if model == "h100":
+        assert_close(product(x), ((x.float() * scales) @ (x.float() * scales).T).bfloat16())
+
+
 @forked
 def test_the_real_driver_is_out_of_reach():
     virtual_gpu.install(1)
@@ -177,7 +199,52 @@ def test_training_gives_all_memory_back():
     assert torch.cuda.memory_allocated() > 0
     del model
     gc.collect()
-    assert torch.cuda.memory_allocated() == 0
+    # cuBLAS keeps a workspace for the forward pass's thread, and one for the backward's.
+    assert torch.cuda.memory_allocated() == 2 * (8320 << 10)
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_allocated() == torch.cuda.memory_reserved() == 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "fits"), [("", False), ("expandable_segments:True", True), ("max_split_size_mb:64", True)]
+)
+@forked
+def test_fragments_can_use_up_the_memory(settings, fits):
+    virtual_gpu.install(1, "512MiB")
+    os.environ["PYTORCH_CUDA_ALLOC_CONF"] = settings
+
+    def mebibytes(count):
+        return torch.empty(count << 20, dtype=torch.uint8, device="cuda")
+
+    mebibytes(300)
+    kept = [mebibytes(20)]
+    with (
+        contextlib.nullcontext()
+        if fits
+        else pytest.raises(torch.OutOfMemoryError, match=r"280\.00 MiB is reserved")
+    ):
+        kept.append(mebibytes(400))
+
+
+@forked
+def test_a_tensor_may_be_larger_than_the_hosts_memory():
+    virtual_gpu.install(1, "4TiB")
+    x = torch.empty(1 << 40, dtype=torch.uint8, device="cuda")
+    assert x[-2:].fill_(3).tolist() == [3, 3]
+
+
+@forked
+def test_a_graphs_pool_stays_reserved_until_the_graph_is_deleted():
+    virtual_gpu.install(1)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        torch.ones(8 << 20, device="cuda")
+    torch.cuda.empty_cache()
+    assert (torch.cuda.memory_allocated(), torch.cuda.memory_reserved()) == (0, 32 << 20)
+    del graph
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() == 0
 
 
 @forked

@@ -21,11 +21,14 @@ def built():
     virtual_gpu.build.ensure_built()
 
 
-def functions_of(file):
-    tree = ast.parse(Path(__file__).with_name(file).read_text())
-    return [
-        node.name for node in tree.body if isinstance(node, ast.FunctionDef) and node.name.startswith("test_")
+def for_each_function(*files):
+    cases = [
+        pytest.param(file, node.name, id=node.name)
+        for file in files
+        for node in ast.parse(Path(__file__).with_name(file).read_text()).body
+        if isinstance(node, ast.FunctionDef) and node.name.startswith("test_")
     ]
+    return pytest.mark.parametrize(("file", "function"), cases)
 
 
 @pytest.fixture(scope="module")
@@ -34,15 +37,16 @@ def runs():
 
 
 @pytest.fixture
-def outcomes(request, runs, tmp_path, function):
+def outcomes(request, runs, tmp_path, file, function):
     """Those of one function's cases. One process runs all the functions that this session has selected."""
 
-    def of(file, **environment):
+    def of(**environment):
         test = request.function
         if test not in runs:
             selected = [item for item in request.session.items if getattr(item, "function", None) is test]
-            names = [f"{file}::{item.callspec.params['function']}" for item in selected]
-            shutil.copy(Path(__file__).with_name(file), tmp_path)
+            names = ["{file}::{function}".format(**item.callspec.params) for item in selected]
+            for name in {item.callspec.params["file"] for item in selected}:
+                shutil.copy(Path(__file__).with_name(name), tmp_path)
             runs[test] = Project(tmp_path).pytest(*names, "--tb=short", **environment)
         cases = {name: case for name, case in runs[test].cases.items() if name.partition("[")[0] == function}
         assert cases, runs[test].output
@@ -53,22 +57,22 @@ def outcomes(request, runs, tmp_path, function):
     return of
 
 
-@pytest.mark.parametrize("function", functions_of("programs.py"))
+@for_each_function("programs.py", "kernel_programs.py")
 def test_programs_on_virtual_gpus(outcomes):
-    assert outcomes("programs.py", **virtual_gpu.child_environment(VirtualHardware(2))) == {"passed"}
+    assert outcomes(**virtual_gpu.child_environment(VirtualHardware(2))) == {"passed"}
 
 
-@pytest.mark.parametrize("function", functions_of("programs.py"))
+@for_each_function("programs.py", "kernel_programs.py")
 def test_programs_on_real_gpus(outcomes):
     if virtual_gpu.installed() or not torch.cuda.device_count():
         pytest.skip("needs a real GPU")
-    if "passed" not in outcomes("programs.py"):
+    if "passed" not in outcomes():
         pytest.skip("needs two real GPUs")
 
 
-@pytest.mark.parametrize("function", functions_of("forked_programs.py"))
+@for_each_function("forked_programs.py")
 def test_what_only_virtual_gpus_do(outcomes):
-    assert outcomes("forked_programs.py") == {"passed"}
+    assert outcomes() == {"passed"}
 
 
 def test_a_child_gets_the_gpus_and_keeps_its_own_sitecustomize(tmp_path):
@@ -97,5 +101,5 @@ def test_the_package_needs_no_torch(tmp_path):
     ("count", "memory"), [(0, None), (65, None), ("2", None), (True, None), (2, 0), (2, 1.5)]
 )
 def test_hardware_that_makes_no_sense(count, memory):
-    with pytest.raises(everyrank.UsageError, match="virtual GPU"):
+    with pytest.raises(everyrank.UsageError, match="virtual_gpu"):
         virtual_gpu.install(count, memory)

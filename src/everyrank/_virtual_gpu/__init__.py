@@ -49,7 +49,9 @@ def begin_rank(*hardware: object) -> None:
     import torch
 
     from everyrank._virtual_gpu import (
+        attention,
         compiling,
+        cuda_rules,
         extensions,
         graphs,
         kernel_rules,
@@ -72,9 +74,11 @@ def begin_rank(*hardware: object) -> None:
             )
         for part in (
             kernel_rules,
+            cuda_rules,
             runtime,
             memory_counts,
             operators,
+            attention,
             extensions,
             refusals,
             kernels,
@@ -87,6 +91,7 @@ def begin_rank(*hardware: object) -> None:
             part.install()
     _hardware = wanted
     runtime.reset(wanted)
+    attention.reset(wanted.card)
     placement.reset()
     races.reset()
 

@@ -45,7 +45,13 @@ class _Capture:
     def __init__(self, pool: tuple[int, int], mode: int) -> None:
         self.pool, self.stream, self.ended = pool, torch.cuda.current_stream(), False
         self.handle = ctypes.c_void_p(native.library().everyrank_begin_capture(sum(pool), mode))
-        weakref.finalize(self, native.library().everyrank_delete_graph, self.handle).atexit = False
+        native.library().everyrank_count_graph(sum(pool), +1)
+        weakref.finalize(self, _delete, self.handle, sum(pool)).atexit = False
+
+
+def _delete(handle: ctypes.c_void_p, pool: int) -> None:
+    native.library().everyrank_delete_graph(handle)
+    native.library().everyrank_count_graph(pool, -1)
 
 
 class _Graph:

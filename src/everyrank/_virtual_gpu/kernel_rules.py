@@ -56,7 +56,8 @@ _RULES: dict[str, dict[str, str]] = {
         "_index_put_impl_": "values",
         "masked_fill_.Tensor index_fill_.int_Tensor": "value,always",
     },
-    "no_integers": {_PRODUCTS: ""},
+    # It draws random numbers only if this argument is true.
+    "draws_if": {"rrelu_with_noise rrelu_with_noise_": "training"},
     # The CPU computes these in float32, when they are given 16 bits.
     "faster_wide": {f"{_PRODUCTS} addbmm addbmm_ addmv_ _addmm_activation {_CONVOLUTIONS}": ""},
     # The host waits for the stream, before the kernel's work or after it, and perhaps on a condition. It also
@@ -95,13 +96,14 @@ _RULES: dict[str, dict[str, str]] = {
         "fill_ zero_ normal_ uniform_ random_ bernoulli_ exponential_ cauchy_ geometric_ log_normal_ "
         "cat _chunk_cat split_with_sizes_copy flip roll tril tril_ triu triu_ where masked_fill_ "
         "masked_scatter_ index _index_put_impl_ index_select index_copy index_copy_ index_fill_ gather "
-        "scatter scatter_ take put_ _fused_sdp_choice": "",
+        "scatter scatter_ take put_": "",
         # torch.nn.grad passes empty tensors for their shapes.
         "convolution_backward": "",
     },
     # The same for some arguments, if the first is true.
     "unread_if": {
         "addmm addmm_ addmv addmv_ addr addbmm addbmm_ baddbmm baddbmm_": "not beta,self",
+        "_cummax_helper _cummin_helper": "self,values,indices",
         "_fused_sgd_": "is_first_step,momentum_buffer_list",
         "rrelu_with_noise rrelu_with_noise_": "self,noise",
     },

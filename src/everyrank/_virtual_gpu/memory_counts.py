@@ -1,15 +1,29 @@
-"""Storages on a virtual GPU, and the figures behind ``torch.cuda.memory_stats``."""
+"""Storages on a virtual GPU, and Python's side of the caching allocator (``csrc/caching_allocator.cpp``)."""
 
 from __future__ import annotations
 
 import ctypes
+import functools
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
+from everyrank._core.system.patching import wrap
 from everyrank._virtual_gpu import native, runtime
 
+# These are in the order of `Usage` in caching_allocator.cpp.
+_FIGURES = (
+    *("allocation", "allocated_bytes", "segment", "reserved_bytes", "active", "active_bytes"),
+    *("inactive_split", "inactive_split_bytes", "requested_bytes"),
+)
+_POOLS = ("all", "large_pool", "small_pool")
 _FIELDS = ("current", "peak", "allocated", "freed")
+_COUNTERS = ("num_ooms", "num_alloc_retries", "num_sync_all_streams", "max_split_size", "limit")
 
 
 def install() -> None:
@@ -24,22 +38,74 @@ def install() -> None:
         _accelerator_isAllocatorInitialized=torch.cuda.is_initialized,
         _accelerator_getMemoryInfo=torch.cuda.mem_get_info,
         _cuda_getAllocatorBackend=lambda: "native",
-        _cuda_getMemoryFraction=lambda index: _usage(index)[-1] / runtime.hardware().capacity,
+        _cuda_getMemoryFraction=lambda index: _usage(index)["limit"] / runtime.hardware().capacity,
         _cuda_setMemoryFraction=lambda fraction, index: library.everyrank_limit_memory(
             _existing(index), int(fraction * runtime.hardware().capacity)
         ),
+        _cuda_emptyCache=_empty_cache,
+        _accelerator_emptyCache=_empty_cache,
+        _cuda_clearCublasWorkspaces=_drop_workspaces,
+        _cuda_cudaCachingAllocator_set_allocator_settings=_configure,
+        _accelerator_setAllocatorSettings=_configure,
     )
-    # Freed memory goes straight back to the system, so there is no cache to empty or to tune.
-    for name in (
-        "_cuda_emptyCache",
-        "_host_emptyCache",
-        "_accelerator_emptyCache",
-        "_accelerator_emptyHostCache",
-        "_cuda_cudaCachingAllocator_enable",
-        "_cuda_cudaCachingAllocator_set_allocator_settings",
-    ):
+    # Pinned memory goes straight back to the system, and the model cannot be switched off.
+    for name in ("_host_emptyCache", "_accelerator_emptyHostCache", "_cuda_cudaCachingAllocator_enable"):
         setattr(torch._C, name, lambda *settings: None)
+    wrap(torch._C, "_cuda_init", _reading_the_environment)
     _serve_storages()
+
+
+@contextmanager
+def uncounted() -> Iterator[None]:
+    """The tensors that this thread makes meanwhile take no room on the card."""
+    before = native.library().everyrank_set_counting(False)
+    try:
+        yield
+    finally:
+        native.library().everyrank_set_counting(before)
+
+
+def as_one_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Only the function's results take room on the card."""
+
+    @functools.wraps(function)
+    def fused(*arguments: Any, **keywords: Any) -> Any:
+        with uncounted():
+            results = function(*arguments, **keywords)
+        return tree_map_only(torch.Tensor, torch.clone, results)
+
+    return fused
+
+
+def _reading_the_environment(plain: Any) -> Any:
+    def initialise() -> None:
+        plain()
+        _configure(os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", ""))
+        native.library().everyrank_set_blas_workspace(ctypes.c_int64(_blas_workspace()))
+
+    return initialise
+
+
+def _configure(settings: str) -> None:
+    chosen = dict(re.findall(r"(\w+):(\w+)", settings.replace(" ", "")))
+    largest_split = int(chosen.get("max_split_size_mb", 0)) << 20
+    expandable = chosen.get("expandable_segments") == "True"
+    native.library().everyrank_configure_cache(expandable, ctypes.c_int64(largest_split))
+
+
+def _blas_workspace() -> int:
+    """The setting is a list of buffers, each as :KiB:count."""
+    usual = ":4096:8" if runtime.hardware().card.capability >= (9, 0) else ":4096:2:16:8"
+    buffers = re.findall(r":(\d+):(\d+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG") or usual)
+    return sum(int(size) * int(count) for size, count in buffers) << 10
+
+
+def _empty_cache() -> None:
+    native.library().everyrank_empty_cache()
+
+
+def _drop_workspaces() -> None:
+    native.library().everyrank_drop_workspaces()
 
 
 def _existing(index: int) -> int:
@@ -48,11 +114,14 @@ def _existing(index: int) -> int:
     return index
 
 
-def _usage(index: int) -> list[int]:
-    """The fields of `Usage` in memory.cpp."""
-    numbers = (ctypes.c_int64 * (3 * len(_FIELDS) + 2))()
-    native.library().everyrank_read_usage(_existing(index), numbers)
-    return list(numbers)
+def _usage(index: int) -> dict[str, Any]:
+    array = (ctypes.c_int64 * (len(_FIGURES) * len(_POOLS) * len(_FIELDS) + len(_COUNTERS)))()
+    native.library().everyrank_read_usage(_existing(index), array)
+    numbers = iter(array)
+    figures = {
+        figure: {pool: {field: next(numbers) for field in _FIELDS} for pool in _POOLS} for figure in _FIGURES
+    }
+    return {**figures, **dict(zip(_COUNTERS, numbers, strict=True))}
 
 
 def _reset(index: int, peaks: bool) -> None:
@@ -60,23 +129,14 @@ def _reset(index: int, peaks: bool) -> None:
 
 
 def _statistics(index: int) -> dict[str, Any]:
-    numbers = _usage(index)
-    blocks, size, requested = (dict(zip(_FIELDS, numbers[at : at + 4], strict=True)) for at in (0, 4, 8))
-    none = dict.fromkeys(_FIELDS, 0)
-    counts = {
-        **dict.fromkeys(("allocation", "segment", "active"), blocks),
-        **dict.fromkeys(("allocated_bytes", "reserved_bytes", "active_bytes"), size),
-        **dict.fromkeys(("inactive_split", "inactive_split_bytes"), none),
-        "requested_bytes": requested,
-    }
+    usage = _usage(index)
+    del usage["limit"]
     return {
-        **{name: {"all": each, "large_pool": each, "small_pool": none} for name, each in counts.items()},
-        **dict.fromkeys(("oversize_allocations", "oversize_segments"), none),
-        **dict.fromkeys(("num_alloc_retries", "num_sync_all_streams", "num_oom_rejections"), 0),
-        "num_ooms": numbers[-2],
-        "num_device_alloc": blocks["allocated"],
-        "num_device_free": blocks["freed"],
-        "max_split_size": -1,
+        **usage,
+        **{f"oversize_{what}": dict.fromkeys(_FIELDS, 0) for what in ("allocations", "segments")},
+        "num_device_alloc": usage["segment"]["all"]["allocated"],
+        "num_device_free": usage["segment"]["all"]["freed"],
+        "num_oom_rejections": 0,
     }
 
 

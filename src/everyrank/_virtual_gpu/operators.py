@@ -13,9 +13,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from everyrank._core.compat.torch_dispatcher import never_compile
+from everyrank._virtual_gpu import memory_counts
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_aten = torch.ops.aten
 _kernels: list[tuple[str, str, Callable[..., Any]]] = []
 
 
@@ -24,6 +26,7 @@ def install() -> None:
         warnings.simplefilter("ignore")  # Each replaces the kernel that refuses.
         for name, key, function in _kernels:
             if torch._C._dispatch_has_kernel(f"aten::{name}"):
+                never_compile(function.__code__)
                 _library().impl(name, function, key)
 
 
@@ -32,7 +35,7 @@ def _library() -> torch.library.Library:
     return torch.library.Library("aten", "IMPL")
 
 
-def _kernel(*names: str, differentiable: bool = False) -> Callable[[Function], Function]:
+def kernel(*names: str, differentiable: bool = False) -> Callable[[Function], Function]:
     """Autograd goes through a differentiable kernel, which therefore needs no backward operator."""
 
     def add(function: Function) -> Function:
@@ -62,13 +65,13 @@ def _inverse_deviation(variance: Tensor, eps: float) -> Tensor:
     return (variance + eps).rsqrt().masked_fill(variance + eps == 0, 0)
 
 
-@_kernel("batch_norm_stats")
+@kernel("batch_norm_stats")
 def _statistics(input: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     variance, mean = torch.var_mean(_wide(input), _other_dims(input), correction=0)
     return mean, _inverse_deviation(variance, eps)
 
 
-@_kernel("batch_norm_gather_stats_with_counts", "batch_norm_gather_stats")
+@kernel("batch_norm_gather_stats_with_counts", "batch_norm_gather_stats")
 def _gather_statistics(
     input: Tensor,
     means: Tensor,
@@ -91,7 +94,7 @@ def _gather_statistics(
     return mean, _inverse_deviation(squares / total, eps)
 
 
-@_kernel("batch_norm_elemt")
+@kernel("batch_norm_elemt")
 def _normalise(
     input: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, inverse: Tensor, eps: float
 ) -> Tensor:
@@ -100,7 +103,7 @@ def _normalise(
     return (result if bias is None else result + _by_channel(bias, input)).to(input.dtype)
 
 
-@_kernel("batch_norm_backward_reduce")
+@kernel("batch_norm_backward_reduce")
 def _reduce_gradients(
     gradient: Tensor,
     input: Tensor,
@@ -122,7 +125,7 @@ def _reduce_gradients(
     )
 
 
-@_kernel("batch_norm_backward_elemt")
+@kernel("batch_norm_backward_elemt")
 def _input_gradient(
     gradient: Tensor,
     input: Tensor,
@@ -146,7 +149,7 @@ def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
     return gates if bias is None else gates + bias
 
 
-@_kernel("_thnn_fused_lstm_cell", differentiable=True)
+@kernel("_thnn_fused_lstm_cell", differentiable=True)
 def _lstm_cell(
     inputs: Tensor,
     hidden: Tensor,
@@ -160,7 +163,7 @@ def _lstm_cell(
     return emit.sigmoid() * cell.tanh(), cell, gates
 
 
-@_kernel("_thnn_fused_gru_cell", differentiable=True)
+@kernel("_thnn_fused_gru_cell", differentiable=True)
 def _gru_cell(
     inputs: Tensor,
     hidden: Tensor,
@@ -174,120 +177,88 @@ def _gru_cell(
     return candidate + keep * (state - candidate), keep
 
 
-# Fused attention, with the shapes that torch's meta kernels promise.
+# RMSNorm. Written out by autograd, it would keep several tensors in float32 that a card does not.
 
 
-def _attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    bias: Tensor | None,
-    p: float,
-    causal: bool,
-    scale: float | None,
-) -> Any:
-    if p:
-        raise NotImplementedError(
-            "A fused attention operator with dropout cannot run on a virtual GPU. "
-            "Call scaled_dot_product_attention, which picks one that can."
-        )
-    return _aten._scaled_dot_product_flash_attention_for_cpu(
-        query, key, value, 0.0, causal, attn_mask=bias, scale=scale
-    )
+@kernel("_fused_rms_norm")
+@memory_counts.as_one_kernel
+def _rms_norm(
+    input: Tensor, shape: list[int], weight: Tensor | None, eps: float | None
+) -> tuple[Tensor, Tensor]:
+    if not input.is_floating_point():
+        raise NotImplementedError(f"rms_norm is not implemented for {input.dtype}")
+    wide = _wide(input)
+    squares = wide.square().mean(list(range(-len(shape), 0)), keepdim=True)
+    inverse = (squares + (torch.finfo(wide.dtype).eps if eps is None else eps)).rsqrt()
+    return (wide * inverse if weight is None else wide * inverse * weight).to(input.dtype), inverse
 
 
-@_kernel("_scaled_dot_product_flash_attention")
-def _flash_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    p: float = 0.0,
-    causal: bool = False,
-    debug: bool = False,
-    *,
-    scale: float | None = None,
-) -> tuple[Any, ...]:
-    output, logsumexp = _attend(query, key, value, None, p, causal, scale)
-    seed, offset = (query.new_zeros(shape, dtype=torch.long) for shape in (2, ()))
-    lengths = query.size(2), key.size(2)
-    return output, logsumexp.contiguous(), None, None, *lengths, seed, offset, query.new_empty(0)
-
-
-@_kernel("_scaled_dot_product_flash_attention_backward")
-def _flash_attention_backward(*arguments: Any, scale: float | None = None) -> Any:
-    gradient, query, key, value, output, logsumexp, *_, causal, _, _ = arguments
-    return _aten._scaled_dot_product_flash_attention_for_cpu_backward(
-        gradient, query, key, value, output, _by_position(logsumexp), 0.0, causal, scale=scale
-    )
-
-
-def _by_position(logsumexp: Tensor) -> Tensor:
-    """The layout in which the CPU's forward kernel makes it."""
-    return logsumexp.transpose(1, 2).contiguous().transpose(1, 2)
-
-
-@_kernel("_scaled_dot_product_efficient_attention")
-def _efficient_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    bias: Tensor | None,
-    for_backward: bool,
-    p: float = 0.0,
-    causal: bool = False,
-    *,
-    scale: float | None = None,
-) -> tuple[Tensor, ...]:
-    output, logsumexp = _attend(query, key, value, bias, p, causal, scale)
-    padded = (
-        torch.constant_pad_nd(logsumexp, (0, -query.size(2) % 32)) if for_backward else logsumexp[..., :0]
-    )
-    seed, offset = (torch.empty((), dtype=torch.long, device="cpu") for _ in range(2))
-    return _by_position(output), padded.contiguous(), seed, offset
-
-
-@_kernel("_scaled_dot_product_efficient_attention_backward")
-def _efficient_attention_backward(
+@kernel("_fused_rms_norm_backward")
+@memory_counts.as_one_kernel
+def _rms_norm_backward(
     gradient: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    bias: Tensor | None,
-    output: Tensor,
-    logsumexp: Tensor,
-    seed: Tensor,
-    offset: Tensor,
-    p: float,
+    input: Tensor,
+    shape: list[int],
+    inverse: Tensor,
+    weight: Tensor | None,
     wanted: list[bool],
-    causal: bool = False,
-    *,
-    scale: float | None = None,
-) -> tuple[Tensor | None, ...]:
-    if wanted[3]:
-        raise NotImplementedError("Fused attention on a virtual GPU gives no gradient for its bias.")
-    logsumexp = _by_position(logsumexp[..., : query.size(2)])
-    gradients = _aten._scaled_dot_product_flash_attention_for_cpu_backward(
-        gradient, query, key, value, output, logsumexp, 0.0, causal, attn_mask=bias, scale=scale
+) -> tuple[Tensor | None, Tensor | None]:
+    normal, scaled = input * inverse, _wide(gradient) if weight is None else _wide(gradient) * weight
+    along = (scaled * normal).mean(list(range(-len(shape), 0)), keepdim=True)
+    return (
+        ((scaled - normal * along) * inverse).to(input.dtype) if wanted[0] else None,
+        (gradient * normal).sum_to_size(shape).to(weight.dtype) if wanted[1] and weight is not None else None,
     )
-    return *gradients, None
+
+
+# Products with an out_dtype.
+
+
+def _product_as(
+    product: Callable[..., Tensor], *arguments: Any, out: Tensor | None = None, **factors: Any
+) -> Tensor:
+    *addend, left, right, dtype = arguments
+    if left.dtype != right.dtype:
+        raise RuntimeError("input dtypes must be the same")
+    if dtype not in (left.dtype, _wide(left[:0]).dtype):
+        raise RuntimeError("out_dtype must be the same as input dtype or fp32 for fp16/bf16 inputs")
+    if any(each.dtype not in (dtype, left.dtype) for each in addend):
+        raise RuntimeError("self dtype must match either out_dtype or mat1 dtype")
+    if out is not None and out.dtype != dtype:
+        raise RuntimeError("out_dtype must be the same as the dtype of the provided out tensor")
+    with memory_counts.uncounted():
+        result = product(*(each.to(dtype) for each in arguments[:-1]), **factors)
+    return result.clone() if out is None else out.resize_(result.shape).copy_(result)
+
+
+def _serve_product(name: str) -> None:
+    @kernel(f"{name}.dtype", f"{name}.dtype_out")
+    def product(*arguments: Any, **keywords: Any) -> Tensor:
+        return _product_as(getattr(torch, name), *arguments, **keywords)
+
+
+for _name in ("mm", "bmm", "addmm", "baddbmm"):
+    _serve_product(_name)
 
 
 # Others.
 
 
-@_kernel(
+@kernel(
     "_use_cudnn_ctc_loss", "_use_cudnn_ctc_loss.Tensor", "_use_miopen_ctc_loss", "_use_miopen_ctc_loss.Tensor"
 )
 def _no(*arguments: object) -> bool:
     return False
 
 
-@_kernel("mm.dtype", "bmm.dtype")
-def _product_as(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
-    return left.to(dtype) @ right.to(dtype)
+@kernel("trace")
+def _trace(matrix: Tensor) -> Tensor:
+    if matrix.dim() != 2:
+        raise RuntimeError("expected a matrix")
+    return matrix.diagonal().sum()
 
 
-@_kernel("_fused_dropout")
+@kernel("_fused_dropout")
 def _fused_dropout(
     input: Tensor, keep: float, generator: torch.Generator | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -295,6 +266,6 @@ def _fused_dropout(
     return _masked_scale(input, mask, 1 / keep), mask
 
 
-@_kernel("_masked_scale")
+@kernel("_masked_scale")
 def _masked_scale(input: Tensor, mask: Tensor, scale: float) -> Tensor:
     return input * mask * scale

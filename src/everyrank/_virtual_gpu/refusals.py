@@ -14,24 +14,21 @@ from everyrank._core.system.patching import wrap
 
 def install() -> None:
     cuda: Any = torch.cuda
-    cuda.CUDAGraph.__new__ = staticmethod(_refusing("A CUDA graph"))
-    cuda.MemPool.__init__ = _refusing("torch.cuda.MemPool")
-    cuda.graphs._graph_pool_handle = _refusing("A CUDA graph")
-    cuda._get_pynvml_handler = _refusing("A reading from NVML, such as utilization() or temperature(),")
+    cuda.MemPool.__init__ = refusing("torch.cuda.MemPool")
+    cuda._get_pynvml_handler = refusing("A reading from NVML, such as utilization() or temperature(),")
     storage: Any = torch.UntypedStorage
-    storage._share_cuda_ = _refusing("Sharing a CUDA tensor with another process")
+    storage._share_cuda_ = refusing("Sharing a CUDA tensor with another process")
     vars(torch._C).update(
-        _cuda_getCurrentBlasHandle=_refusing("cuBLAS"),
-        _cuda_getCurrentSolverHandle=_refusing("cuSOLVER"),
-        _cuda_hostMemoryStats=_refusing("Counting pinned memory"),
-        _cuda_tunableop_enable=lambda on: on and _refusing("TunableOp")(),
+        _cuda_getCurrentBlasHandle=refusing("cuBLAS"),
+        _cuda_getCurrentSolverHandle=refusing("cuSOLVER"),
+        _cuda_hostMemoryStats=refusing("Counting pinned memory"),
+        _cuda_tunableop_enable=lambda on: on and refusing("TunableOp")(),
         _cuda_tunableop_is_enabled=lambda: False,
-        _cuda_jiterator_compile_and_launch_kernel=_refusing("A jiterator kernel"),
-        _cuda_memorySnapshot=_refusing("A snapshot of the caching allocator"),
-        _cuda_record_memory_history=_refusing("Recording the caching allocator's history"),
-        _cuda_cudaCachingAllocator_raw_alloc=_refusing("caching_allocator_alloc"),
-        _cuda_customAllocator=_refusing("A pluggable allocator"),
-        _cuda_set_sync_debug_mode=lambda mode: mode and _refusing("set_sync_debug_mode")(),
+        _cuda_jiterator_compile_and_launch_kernel=refusing("A jiterator kernel"),
+        _cuda_memorySnapshot=refusing("A snapshot of the caching allocator"),
+        _cuda_record_memory_history=refusing("Recording the caching allocator's history"),
+        _cuda_cudaCachingAllocator_raw_alloc=refusing("caching_allocator_alloc"),
+        _cuda_customAllocator=refusing("A pluggable allocator"),
     )
     for name in (
         "unique_id",
@@ -42,13 +39,13 @@ def install() -> None:
         "all_gather",
         "reduce_scatter",
     ):
-        setattr(torch._C, f"_nccl_{name}", _refusing(f"torch.cuda.nccl.{name}"))
+        setattr(torch._C, f"_nccl_{name}", refusing(f"torch.cuda.nccl.{name}"))
     wrap(torch.autograd.profiler.profile, "__init__", _profile_the_host)
     for method in ("send", "recv", "recv_anysource"):
         wrap(torch.distributed.ProcessGroup, method, functools.partial(_refuse_on_gloo, method))
 
 
-def _refusing(what: str) -> Callable[..., NoReturn]:
+def refusing(what: str) -> Callable[..., NoReturn]:
     def refuse(*arguments: object, **keywords: object) -> NoReturn:
         raise NotImplementedError(f"{what} cannot run on a virtual GPU.")
 

@@ -52,6 +52,7 @@ def hardware() -> VirtualHardware:
 def reset(wanted: VirtualHardware) -> None:
     _node.hardware, _node.visible = wanted, None
     native.library().everyrank_reset(len(_visible()), wanted.capacity)
+    native.library().everyrank_set_multiprocessors(wanted.card.multiprocessors)
     if _cuda._initialized:
         # These have run, and torch would run them again.
         _cuda._queued_calls.clear()
@@ -77,9 +78,8 @@ def install() -> None:
         _cuda_getCompiledVersion=_compiled_version,
         _cuda_canDeviceAccessPeer=lambda one, other: one != other,
         _cuda_hasPrimaryContext=lambda index: _cuda.is_initialized(),
-        # There is no cuBLAS, and no memory shared between processes.
+        # There is no memory shared between processes.
         _cuda_ipc_collect=lambda: None,
-        _cuda_clearCublasWorkspaces=lambda: None,
         _accelerator_deviceCount=lambda: len(_visible()),
         _broadcast=data_parallel.broadcast,
         _broadcast_out=data_parallel.broadcast_out,
@@ -99,13 +99,8 @@ def install() -> None:
         _cudart=_Cudart(),
     )
     # There is no cuFFT, and so no plan to cache.
-    for name in (
-        "get_plan_cache_size",
-        "get_plan_cache_max_size",
-        "set_plan_cache_max_size",
-        "clear_plan_cache",
-    ):
-        setattr(torch, f"_cufft_{name}", lambda *arguments: 0)
+    plans: Any = torch.backends.cuda.cuFFTPlanCache
+    plans.size, plans.max_size, plans.clear = 0, 4096, lambda cache: None
     vars(torch._C._distributed_c10d).update(_hash_tensors=_hash_tensors)
     # DataParallel then adds gradients by copying them.
     _cuda.nccl.is_available = lambda tensors: False
