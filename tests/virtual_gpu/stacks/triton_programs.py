@@ -1,6 +1,7 @@
 """Triton's kernels, ours and Liger's, against torch's operators on the CPU."""
 
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -170,6 +171,47 @@ def test_memory_outside_the_tensors():
     assert "tl.store(target + i" in "".join(str(entry.statement) for entry in caught.traceback)
     copy[(1,)](short, long, 0, 16)
     assert long[:8].eq(1).all() and long[8:16].isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("other", "races"),
+    [
+        (lambda source, target: source.sum(), False),
+        (lambda source, target: target[:, 4:].zero_(), False),
+        (lambda source, target: source[:, 4:].zero_(), False),
+        (lambda source, target: target[3, 3].clone(), True),
+        (lambda source, target: source[1].zero_(), True),
+    ],
+)
+def test_the_race_checker_gets_the_very_bytes(other, races):
+    source, target, side = (
+        torch.ones(4, 8, device="cuda"),
+        torch.zeros(4, 8, device="cuda"),
+        torch.cuda.Stream(),
+    )
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        copy[(4,)](source, target, 8, 4)
+    with (
+        pytest.raises(RuntimeError, match=r"(?s)stream-race.*Triton kernel copy") if races else nullcontext()
+    ):
+        other(source, target)
+        torch.cuda.synchronize()
+    torch.cuda.synchronize()
+
+
+def test_a_kernel_in_a_cuda_graph():
+    source, target, graph = (
+        torch.ones(8, device="cuda"),
+        torch.zeros(8, device="cuda"),
+        torch.cuda.CUDAGraph(),
+    )
+    with torch.cuda.graph(graph):
+        copy[(1,)](source, target, 0, 8)
+    assert not target.any()
+    source.fill_(2)
+    graph.replay()
+    assert target.eq(2).all()
 
 
 def test_a_table_of_pointers():

@@ -46,7 +46,8 @@ def _serve_interpreted(interpreter: Any) -> None:
 
         return run
 
-    wrap(interpreter.InterpretedFunction, "run", around)
+    if hasattr(interpreter.InterpretedFunction, "run"):
+        wrap(interpreter.InterpretedFunction, "run", around)
 
 
 def _tuning(plain: Any) -> Any:
@@ -66,6 +67,8 @@ def _tuning(plain: Any) -> Any:
         for config in configs if len(configs) > 1 else ():
             if math.isfinite(tuner._bench(*tuner.nargs.values(), config=config, **keywords)[0]):
                 tuner.pre_hook({**tuner.nargs, **keywords, **config.all_kwargs()}, reset_only=True)
+                # Before 3.9 even a lone configuration is timed.
+                tuner.do_bench = lambda launch, quantiles: [0.0] * len(quantiles)
                 return [config]
         return configs[:1]
 

@@ -34,10 +34,6 @@ def _in_float32(operation: Callable[..., Any]) -> Callable[..., Any]:
 class Builder(InterpreterBuilder):  # type: ignore[misc]
     footprint: Footprint
 
-    def __init__(self, min_dot_size: Callable[..., tuple[int, int, int]]):
-        super().__init__()
-        self.codegen_fns["min_dot_size"] = min_dot_size
-
     unary_op = _in_float32(InterpreterBuilder.unary_op)
     binary_op = _in_float32(InterpreterBuilder.binary_op)
     ternary_op = _in_float32(InterpreterBuilder.ternary_op)

@@ -9,7 +9,6 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
-import itertools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -35,8 +34,9 @@ def interpretable(kernel: Any) -> Callable[..., Any]:
     if function not in _rewritten:
         source = kernel if isinstance(kernel, JITFunction) else JITFunction(function)
         tree = _Rewriter().visit(source.parse())
-        decorators = itertools.takewhile(lambda line: not line.lstrip().startswith("def "), source.raw_src)
-        ast.increment_lineno(tree, source.starting_line_number + len(list(decorators)) - 1)
+        lines, first = inspect.getsourcelines(function)
+        decorators = next(at for at, line in enumerate(lines) if line.lstrip().startswith("def "))
+        ast.increment_lineno(tree, first + decorators - 1)
         scope = {**function.__globals__, **inspect.getclosurevars(function).nonlocals, "_triton": _RUNTIME}
         made: dict[str, Any] = {}
         exec(compile(ast.fix_missing_locations(tree), function.__code__.co_filename, "exec"), scope, made)

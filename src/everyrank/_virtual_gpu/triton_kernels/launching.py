@@ -27,6 +27,7 @@ _LARGEST_GRID = (2**31 - 1, 65535, 65535)
 _lock = threading.Lock()
 """The interpreter's state is global, and each device has a thread for its backward passes."""
 
+_builder = Builder()
 _backend = functools.cache(make_backend)
 
 
@@ -48,16 +49,16 @@ def launch(kernel: Any, grid: Any, arguments: tuple[Any, ...], keywords: dict[st
     if any(size > most for size, most in zip(sizes, _LARGEST_GRID, strict=True)):
         raise RuntimeError(f"Triton Error [CUDA]: invalid argument\nThe grid {sizes} of {name} is too large.")
     tensors = [tensor for label, value in bound.arguments.items() for tensor in _tensors(label, value)]
-    builder = Builder(backend.get_codegen_implementation(options)["min_dot_size"])
-    builder.set_grid_dim(*sizes)
-    with _interpreting(builder):
+    _builder.codegen_fns["min_dot_size"] = backend.get_codegen_implementation(options)["min_dot_size"]
+    with _interpreting():
         values = {each.name: _value(each, bound.arguments[each.name]) for each in kernel.params}
 
     def run(*on_host: torch.Tensor) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        with _interpreting(builder):
-            builder.footprint = footprint = Footprint(name, on_host)
+        with _interpreting():
+            _builder.footprint = footprint = Footprint(name, on_host)
+            _builder.set_grid_dim(*sizes)
             for z, y, x in itertools.product(*map(range, reversed(sizes))):
-                builder.set_grid_idx(x, y, z)
+                _builder.set_grid_idx(x, y, z)
                 language.interpretable(kernel)(**values)
             return footprint.views(writes=False), footprint.views(writes=True)
 
@@ -90,7 +91,7 @@ def _value(parameter: Any, value: Any) -> Any:
 
 
 @contextmanager
-def _interpreting(builder: Builder) -> Iterator[None]:
+def _interpreting() -> Iterator[None]:
     with (
         _lock,
         torch._C._DisableTorchDispatch(),
@@ -98,8 +99,8 @@ def _interpreting(builder: Builder) -> Iterator[None]:
         np.errstate(all="ignore"),
         ExitStack() as undo,
     ):
-        semantic = type(interpreter.interpreter_semantic)(builder)
-        undo.callback(replace(interpreter, "interpreter_builder", builder))
+        semantic = type(interpreter.interpreter_semantic)(_builder)
+        undo.callback(replace(interpreter, "interpreter_builder", _builder))
         undo.callback(replace(interpreter, "interpreter_semantic", semantic))
         language.patch(undo)
         yield
