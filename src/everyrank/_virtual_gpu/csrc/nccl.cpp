@@ -144,7 +144,21 @@ class Work final : public c10d::Work {
   bool isCompleted() override { return order::query_event(end_.get()); }
   Tensors result() override { return outputs_; }
   intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_ ? future_ : c10d::Work::getFuture(); }
+  float getDuration() const override { return 0; }
   void blockCurrentStream() OVERRIDE_SINCE_2_13 { order::wait_event(end_.get(), current_stream(stream_.device())); }
+
+  // No watchdog is there to complete it later, so the host waits for the result.
+  intrusive_ptr<c10::ivalue::Future> getFutureResult() override {
+    auto result = c10d::WorkResult::SUCCESS;
+    try {
+      order::synchronize_event(end_.get());
+    } catch (const std::exception&) {
+      result = c10d::WorkResult::COMM_ERROR;
+    }
+    auto future = c10::make_intrusive<c10::ivalue::Future>(c10::AnyEnumType::get());
+    future->markCompleted(int64_t(result));
+    return future;
+  }
 
   void synchronize() override {
     blockCurrentStream();
@@ -255,6 +269,7 @@ struct Backend final : c10d::Backend {
   bool supportsSplitting() const override { return true; }
   bool supportsCoalescing() const OVERRIDE_SINCE_2_13 { return true; }
   void setSequenceNumberForGroup() override {}
+  void enableCollectivesTiming() override {}
   uint64_t getSequenceNumberForGroup() override { return ask<uint64_t>("sequence_number"); }
   intrusive_ptr<Options> getBackendOptions() OVERRIDE_SINCE_2_13 { return ask<intrusive_ptr<Options>>("get_options"); }
   void setTimeout(std::chrono::milliseconds timeout) OVERRIDE_SINCE_2_13 {

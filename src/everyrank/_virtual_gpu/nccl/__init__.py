@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch.distributed import constants, distributed_c10d
 
 from everyrank._virtual_gpu import native, races
+from everyrank._virtual_gpu.nccl import flight_recorder
 from everyrank._virtual_gpu.nccl.group import NcclGroup
 from everyrank._virtual_gpu.nccl.options import DEFAULT_TIMEOUT, NCCLConfig, Options
 from everyrank._virtual_gpu.nccl.queue import QueueObserver, queue
@@ -28,6 +29,9 @@ def install() -> None:
     backend = _backend_class()
     for module in (torch._C._distributed_c10d, distributed_c10d, dist):
         vars(module).update(ProcessGroupNCCL=backend)
+    vars(torch._C._distributed_c10d).update(
+        _dump_nccl_trace=flight_recorder.dump, _dump_nccl_trace_json=flight_recorder.dump_json
+    )
     for module in (constants, distributed_c10d):
         vars(module).update(default_pg_nccl_timeout=DEFAULT_TIMEOUT)
     vars(distributed_c10d).update(_NCCL_AVAILABLE=True)
@@ -90,6 +94,8 @@ def _backend_class() -> Any:
         "_set_default_timeout": lambda self, timeout: self._group.set_timeout(timeout.total_seconds()),
         "_group_start": lambda self: self._group.start_batch(),
         "_group_end": _group_end,
+        "_add_ephemeral_timeout": lambda self, timeout: self._group.extend_timeout(timeout),
+        "get_error": lambda self: self._group.error(),
         "comm_split_count": lambda self: self._group.splits,
         "perform_nocolor_split": perform_nocolor_split,
         "get_build_nccl_version": staticmethod(lambda: VERSION),

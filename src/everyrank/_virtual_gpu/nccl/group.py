@@ -16,9 +16,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from everyrank._virtual_gpu import graphs, native, placement, reporting, runtime
+from everyrank._virtual_gpu.nccl import flight_recorder
 from everyrank._virtual_gpu.nccl.communicator import Communicator, Participant
 from everyrank._virtual_gpu.nccl.options import Options
-from everyrank._virtual_gpu.nccl.plans import MULTIPLE_DEVICES, Planner, TransferPlan
+from everyrank._virtual_gpu.nccl.plans import MULTIPLE_DEVICES, Planner, Region, TransferPlan
 from everyrank._virtual_gpu.nccl.queue import Enqueue, QueuedCall, queue
 
 __tracebackhide__ = True
@@ -53,8 +54,9 @@ class NcclGroup:
         self._batch: _Batch | None = None
         self._closed = ""
         self._count = 0
-        blocking = os.environ.get("TORCH_NCCL_BLOCKING_WAIT", os.environ.get("NCCL_BLOCKING_WAIT", ""))
-        self._blocking = blocking.lower() in ("1", "y", "yes", "t", "true")
+        self._extension = timedelta()
+        self._blocking = _is_on("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
+        self._checks_for_nan = _is_on("TORCH_NCCL_NAN_CHECK")
 
     def collective(self, name: str, options: Any, *arguments: Any) -> Any:
         plan = getattr(self._planner, name)(options, *arguments)
@@ -125,6 +127,17 @@ class NcclGroup:
 
     def set_timeout(self, seconds: float) -> None:
         self._timeout = self.options._timeout = timedelta(seconds=seconds)
+
+    def extend_timeout(self, extension: timedelta) -> None:
+        """For the next call alone."""
+        self._extension += extension
+
+    def error(self) -> Any:
+        kinds = torch._C._distributed_c10d.ErrorType
+        errors = [each.error for each in self.communicators.values() if each.error and not self._closed]
+        if not errors:
+            return kinds.SUCCESS
+        return kinds.TIMEOUT if "timed out" in errors[0].lower() else kinds.COMM_ERROR
 
     def drain(self) -> None:
         queue.drain(self.communicators.values())
@@ -205,7 +218,20 @@ class NcclGroup:
     ) -> Any:
         if name == "coalesced":
             _check_own_messages(plan, self._rank)
-        run = functools.partial(communicator.carry, plan.sends, plan.receives, plan.reductions, self._timeout)
+        timeout, self._extension = self._timeout + self._extension, timedelta()
+        carry = functools.partial(communicator.carry, plan.sends, plan.receives, plan.reductions, timeout)
+        checked = _inputs(plan) if self._checks_for_nan else []
+        entry = flight_recorder.record(name, self.options.group_name, self._count, plan)
+
+        def run() -> None:
+            entry["state"] = "started"
+            if any(region.dtype.is_floating_point and region.on_host().isnan().any() for region in checked):
+                raise RuntimeError(
+                    "CUDA error: device-side assert triggered. TORCH_NCCL_NAN_CHECK found a NaN."
+                )
+            carry()
+            entry["state"] = "completed"
+
         captured = graphs.is_capturing()
 
         def submit(enqueue: Enqueue) -> None:
@@ -233,8 +259,18 @@ class NcclGroup:
         return None if synchronous else work
 
 
+def _is_on(*variables: str) -> bool:
+    value = next((os.environ[name] for name in variables if name in os.environ), "")
+    return value.lower() in ("1", "y", "yes", "t", "true")
+
+
 def _is_synchronous(options: Any) -> bool:
     return _SINCE_2_8 and not options.asyncOp
+
+
+def _inputs(plan: TransferPlan) -> list[Region]:
+    reduced = [region for reduction in plan.reductions for region in reduction.inputs]
+    return [*reduced, *(message.region for message in plan.sends)]
 
 
 def _check_own_messages(plan: TransferPlan, rank: int) -> None:
