@@ -26,3 +26,7 @@ def run_programs(folder, name, hardware, *path):
 @needs_libraries
 def test_triton(tmp_path):
     run_programs(tmp_path, "triton_programs.py", VirtualHardware(2), LIBRARIES)
+
+
+def test_inductor(tmp_path):
+    run_programs(tmp_path, "inductor_programs.py", VirtualHardware(2, compiler="inductor"))

@@ -1,6 +1,6 @@
-"""``torch.compile`` on a virtual GPU: Inductor would write Triton kernels, so ``aot_eager`` runs instead.
+"""``torch.compile`` on a virtual GPU. Dynamo and AOTAutograd are always real.
 
-Dynamo's tracing and guards and AOTAutograd's two graphs are real. Inductor's own passes do not run.
+Inductor takes seconds for each graph, so ``aot_eager`` stands in for it unless `virtual_gpu_compiler` asks.
 """
 
 from __future__ import annotations
@@ -9,7 +9,11 @@ from typing import Any
 
 import torch
 
+from everyrank._core.model.errors import warn_without_raising
 from everyrank._core.system.patching import when_imported, wrap
+from everyrank._virtual_gpu import runtime
+
+_NEED_TRITON = ("flex_attention", "triton_kernel_wrapper_mutation", "triton_kernel_wrapper_functional")
 
 
 def install() -> None:
@@ -20,7 +24,7 @@ def install() -> None:
 
 def _around_backend(plain: Any) -> Any:
     def call(self: object, graph: Any, inputs: Any, **keywords: Any) -> Any:
-        if _uses_gpu(graph, inputs):
+        if runtime.hardware().compiler == "aot_eager" and _uses_gpu(graph, inputs):
             return _aot_eager(graph, inputs)
         return plain(self, graph, inputs, **keywords)
 
@@ -29,9 +33,19 @@ def _around_backend(plain: Any) -> Any:
 
 def _around_compiler(plain: Any) -> Any:
     def compile_fx(graph: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
-        if _uses_gpu(graph, inputs):
+        if not _uses_gpu(graph, inputs):
+            return plain(graph, inputs, *arguments, **keywords)
+        if runtime.hardware().compiler == "aot_eager":
             return _aot_eager(graph, inputs)
-        return plain(graph, inputs, *arguments, **keywords)
+        if operator := _needing_triton(graph):
+            warn_without_raising(
+                f"On a virtual GPU Inductor cannot compile {operator}, so aot_eager runs this graph.",
+                stacklevel=2,
+            )
+            return _aot_eager(graph, inputs)
+        from everyrank._virtual_gpu import inductor
+
+        return inductor.compile_with(plain, graph, inputs, *arguments, **keywords)
 
     return compile_fx
 
@@ -44,3 +58,9 @@ def _uses_gpu(graph: Any, inputs: Any) -> bool:
     values = [node.meta.get("example_value", node.meta.get("val")) for node in graph.graph.nodes]
     leaves = torch.utils._pytree.tree_leaves([*inputs, *values])
     return any(isinstance(leaf, torch.Tensor) and leaf.is_cuda for leaf in leaves)
+
+
+def _needing_triton(graph: Any) -> str | None:
+    parts = (part for part in graph.modules() if isinstance(part, torch.fx.GraphModule))
+    names = (getattr(node.target, "__name__", "") for part in parts for node in part.graph.nodes)
+    return next((name for name in names if name in _NEED_TRITON), None)

@@ -209,6 +209,14 @@ _TABLE = (
         default="a100",
         whole_process=True,
     ),
+    Option(
+        "virtual_gpu_compiler",
+        kinds.one_of("compiler", ("aot_eager", "inductor")),
+        At.EVERYWHERE,
+        "what torch.compile uses on a virtual GPU: aot_eager, or the slower inductor",
+        default="aot_eager",
+        whole_process=True,
+    ),
     # Forking.
     Option(
         "fast_spawn",

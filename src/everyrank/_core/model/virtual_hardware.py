@@ -18,6 +18,7 @@ class VirtualHardware(NamedTuple):
     memory: int | None = None
     """The bytes of each, if they are not the card's."""
     model: str = default_of("virtual_gpu_model")
+    compiler: str = default_of("virtual_gpu_compiler")
 
     @property
     def card(self) -> Card:

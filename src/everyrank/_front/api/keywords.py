@@ -30,3 +30,4 @@ class Keywords(TypedDict, total=False):
     virtual_gpus: int | None
     virtual_gpu_memory: int | str | None
     virtual_gpu_model: str | None
+    virtual_gpu_compiler: str | None

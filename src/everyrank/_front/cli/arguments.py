@@ -70,4 +70,5 @@ class ScriptParser(CommandParser):
 
 def announce(hardware: VirtualHardware | None) -> None:
     if hardware is not None:
-        print(f"everyrank: running on {hardware}, not on real ones", file=sys.stderr)
+        compiling = f"torch.compile uses {hardware.compiler}"
+        print(f"everyrank: running on {hardware}, not on real ones; {compiling}", file=sys.stderr)

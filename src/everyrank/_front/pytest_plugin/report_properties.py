@@ -10,8 +10,10 @@ import pytest
 
 from everyrank._core.model.observed import Observed
 from everyrank._core.model.variables import VIRTUAL_PROPERTY
+from everyrank._core.model.virtual_hardware import VirtualHardware
 
 ADVICE = "everyrank-advice"
+_COMPILER = "everyrank-virtual-compiler"
 _MOST_IN_FULL = 10
 
 
@@ -35,18 +37,29 @@ def summarise_observed(reports: Iterable[object]) -> str:
     return sum(worlds, Observed()).report() if worlds else ""
 
 
-def note_virtual(item: pytest.Item, hardware: object) -> None:
+def note_virtual(item: pytest.Item, hardware: VirtualHardware) -> None:
     """A test's own hardware takes the place of the run's."""
-    item.user_properties[:] = [entry for entry in item.user_properties if entry[0] != VIRTUAL_PROPERTY]
-    item.user_properties.append((VIRTUAL_PROPERTY, str(hardware)))
+    ours = {VIRTUAL_PROPERTY: str(hardware), _COMPILER: hardware.compiler}
+    item.user_properties[:] = [
+        *(entry for entry in item.user_properties if entry[0] not in ours),
+        *ours.items(),
+    ]
 
 
 def summarise_virtual(passed: Iterable[pytest.TestReport]) -> list[str]:
-    count = len(
-        {report.nodeid for report in passed for name, _ in report.user_properties if name == VIRTUAL_PROPERTY}
-    )
-    tests = "1 test" if count == 1 else f"{count} tests"
-    return [f"everyrank: {tests} passed with virtual GPUs, not with real ones."] if count else []
+    compilers = {
+        report.nodeid: str(value)
+        for report in passed
+        for name, value in report.user_properties
+        if name == _COMPILER
+    }
+    if not compilers:
+        return []
+    tests = "1 test" if len(compilers) == 1 else f"{len(compilers)} tests"
+    used = " or ".join(sorted(set(compilers.values())))
+    return [
+        f"everyrank: {tests} passed with virtual GPUs, not with real ones. Any torch.compile used {used}."
+    ]
 
 
 def _add_property(item: pytest.Item, entry: tuple[str, str], report: pytest.TestReport | None) -> None:
