@@ -1,4 +1,4 @@
-"""The less used parts of ``ProcessGroupNCCL``. What they should do is from torch's source, not from a card."""
+"""The less used parts of ``ProcessGroupNCCL``. The expectations are from torch's source, not a card."""
 
 import json
 import pickle
