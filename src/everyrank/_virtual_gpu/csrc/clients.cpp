@@ -1,8 +1,8 @@
 // Parts of torch that keep a table of devices of their own: autograd's threads, DDP's timer, gloo, and attention.
 #define TORCH_ASSERT_ONLY_METHOD_OPERATORS
 #include <ATen/Context.h>
-#include <ATen/SDPBackend.h>
 #include <ATen/native/transformers/attention.h>
+#include <ATen/ops/_fused_sdp_choice_ops.h>
 #include <c10/core/AutogradState.h>
 #include <dlfcn.h>
 #include <torch/csrc/autograd/engine.h>
@@ -53,23 +53,11 @@ void serve_gloo() {
   registry->Register(c10::kCUDA, create, c10::REGISTRY_PREFERRED);
 }
 
-// The choice matters beyond speed: DTensor and context parallelism know the fused operators by name. operators.py
-// computes both with the CPU's fused kernel, which has no dropout.
+// attention/choice.py chooses. Subclasses and modes are passed by, as they are on a card.
 int64_t choose_attention(const Tensor& query, const Tensor& key, const Tensor& value, const std::optional<Tensor>& mask,
-                         double dropout, bool is_causal, std::optional<double>, bool) {
-  auto& context = at::globalContext();
-  bool masked = mask && mask->defined(), fits = dropout == 0 && !(masked && mask->requires_grad());
-  for (const Tensor* each : {&query, &key, &value})
-    fits = fits && !each->is_nested() && each->dim() == 4 && each->sym_numel() != 0 && each->sym_stride(3) == 1 &&
-           each->sym_size(0) == query.sym_size(0) && each->sym_size(1) == query.sym_size(1) &&
-           each->sym_size(3) == query.sym_size(3);
-  auto type = query.scalar_type();
-  bool half = type == at::kHalf || type == at::kBFloat16;
-  if (fits && half && !masked && context.userEnabledFlashSDP() && (!is_causal || query.sym_size(2) == key.sym_size(2)))
-    return int64_t(at::SDPBackend::flash_attention);
-  if (fits && (half || type == at::kFloat) && context.userEnabledMemEfficientSDP())
-    return int64_t(at::SDPBackend::efficient_attention);
-  return int64_t(at::SDPBackend::math);
+                         double dropout, bool is_causal, std::optional<double> scale, bool grouped) {
+  return at::_ops::_fused_sdp_choice::redispatch(c10::DispatchKeySet(c10::DispatchKey::CUDA), query, key, value, mask,
+                                                 dropout, is_causal, scale, grouped);
 }
 
 struct EngineInside : torch::autograd::Engine {

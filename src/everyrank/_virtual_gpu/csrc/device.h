@@ -40,8 +40,8 @@ c10::DeviceIndex checked_index(c10::DeviceIndex index);
 c10::Stream current_stream(c10::Device device);
 // Tells Python, once for each device.
 void note_memory_on(c10::DeviceIndex index);
-// A CPU generator for one operator. It advances `given`, or else the device's default generator.
-at::Generator draw_from(const at::Generator* given, c10::DeviceIndex index);
+// A CPU generator for one operator. It moves the offset of `source` on by `step`.
+at::Generator draw_from(at::Generator source, uint64_t step);
 
 // memory.cpp
 
@@ -54,7 +54,8 @@ c10::Storage device_storage(const c10::Storage& result, c10::Device device);
 // Follows a CPU kernel that has given `host` new bytes, as it does to grow an out= argument.
 void follow_resize(const c10::Storage& on_device, const c10::Storage& host);
 void resize_storage(const c10::Storage& on_device, size_t bytes);
-void restart_memory_counts(int64_t limit);
+// Tensor.record_stream.
+void record_use(const c10::DataPtr& data, c10::Stream stream);
 
 // kernels.cpp
 

@@ -23,6 +23,7 @@ class OnHost final : public c10::OperatorKernel {
     // CUDA's softmax can widen half to float as it goes, and its backward narrows again. The CPU's cannot.
     std::optional<c10::ScalarType> narrowed;
     if (rules.special == "softmax" && arguments[2].toBool()) {
+      TORCH_CHECK(arguments[0].toTensor().scalar_type() == c10::kHalf, "conversion is supported for Half type only");
       arguments[0] = arguments[0].toTensor().to(c10::kFloat);
       arguments[2] = false;
     } else if (rules.special == "softmax_backward" &&
@@ -33,6 +34,7 @@ class OnHost final : public c10::OperatorKernel {
 
     c10::Stream stream = current_stream(device_of(arguments, rules.count));
     bool skipped = admit(op, rules, arguments, stream.device());
+    rules.cuda.admit(arguments, stream);
     bool is_sparse = keys.has(DispatchKey::Sparse);
     Rules::Wait wait = rules.wait_in(arguments);
     if (wait == Rules::before) order::synchronize_stream(stream);
@@ -51,17 +53,15 @@ class OnHost final : public c10::OperatorKernel {
  private:
   // Raises what CUDA does before it launches. Returns whether the kernel is to be skipped.
   static bool admit(const OperatorHandle& op, const Rules& rules, const IValue* arguments, Device device) {
-    bool first = true, skipped = false;
+    bool skipped = false;
     for (size_t i = 0; i < rules.count; i++) {
       visit_tensors(arguments[i], [&](const Tensor& tensor) {
-        bool is_number = tensor.dim() == 0 && !rules.written.has(i);
-        TORCH_CHECK(tensor.device() == device || (tensor.is_cpu() && (rules.from_host.has(i) || is_number)),
+        bool is_number = tensor.is_cpu() && tensor.dim() == 0 && !rules.written.has(i) &&
+                         (tensor.unsafeGetTensorImpl()->is_wrapped_number() || rules.cuda.takes_host_number(i));
+        TORCH_CHECK(tensor.device() == device || is_number || (tensor.is_cpu() && rules.from_host.has(i)),
                     "Expected all tensors to be on the same device, but found at least two devices, ", device, " and ",
                     tensor.device(), "! (when checking argument '", op.schema().arguments()[i].name(), "' of ",
                     rules.name, ")");
-        bool refused = std::exchange(first, false) && rules.no_integers && c10::isIntegralType(tensor.scalar_type(), true);
-        TORCH_CHECK_NOT_IMPLEMENTED(!refused, '"', rules.name + 6, "_cuda\" not implemented for '",
-                                    tensor.scalar_type(), "'");
         skipped |= is_skipped(tensor);
       });
     }
@@ -263,7 +263,7 @@ void set_to_nothing(const OperatorHandle&, Stack* stack) {
 void record_stream(const OperatorHandle&, Stack* stack) {
   c10::Stream stream = torch::jit::pop(stack).toStream();
   TORCH_CHECK(stream.device().is_cuda(), "Expected a stream of a CUDA device, but got one of ", stream.device());
-  order::record_stream(torch::jit::pop(stack).toTensor().storage().data(), stream);
+  record_use(torch::jit::pop(stack).toTensor().storage().data_ptr(), stream);
 }
 
 template <auto function>
@@ -338,6 +338,8 @@ EVERYRANK_EXPORT void everyrank_set_rule(const char* trait, const char* name, co
   for (std::string word; std::getline(text, word, ',');) value.push_back(word);
   rule_table.words[{trait, name}] = std::move(value);
 }
+
+EVERYRANK_EXPORT void everyrank_set_multiprocessors(int count) { multiprocessors = count; }
 
 EVERYRANK_EXPORT void everyrank_skip_above(int64_t elements) { most_computed = elements; }
 

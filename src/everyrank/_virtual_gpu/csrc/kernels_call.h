@@ -17,6 +17,13 @@ using c10::DispatchKey;
 using c10::DispatchKeySet;
 using c10::IValue;
 
+// What the CPU does for the device is hidden from autograd, autocast and the program's modes.
+struct Plain : c10::impl::ExcludeDispatchKeyGuard {
+  Plain()
+      : ExcludeDispatchKeyGuard(c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset |
+                                c10::python_ks) {}
+};
+
 enum class View {
   shared,  // Of the tensor's bytes, for a kernel that runs now.
   kept,    // Of the bytes that it has now, whatever becomes of it.

@@ -26,13 +26,6 @@ inline IValue* results_of(const OperatorHandle& op, Stack* stack) {
   return stack->data() + stack->size() - op.schema().returns().size();
 }
 
-// What the CPU does for the device is hidden from autograd, autocast and the program's modes.
-struct Plain : c10::impl::ExcludeDispatchKeyGuard {
-  Plain()
-      : ExcludeDispatchKeyGuard(c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset |
-                                c10::python_ks) {}
-};
-
 inline void run_cpu_kernel(const OperatorHandle& op, Stack* stack, DispatchKey key = DispatchKey::CPU) {
   Plain plain;
   op.redispatchBoxed(DispatchKeySet(key), stack);
@@ -54,6 +47,7 @@ inline std::optional<c10::ScalarType> dtype_to_widen(const Rules& rules, const I
 // With views on the stack, which it replaces with the results.
 inline void compute(const OperatorHandle& op, const Rules& rules, Stack* stack, DispatchKey key) {
   Plain plain;
+  if (key != DispatchKey::SparseCPU && rules.cuda.compute(stack)) return;
   IValue* arguments = arguments_of(op, stack);
   auto narrow = rules.faster_wide && key == DispatchKey::CPU ? dtype_to_widen(rules, arguments) : std::nullopt;
   if (!narrow) return run_cpu_kernel(op, stack, key);
@@ -74,7 +68,7 @@ inline void compute(const OperatorHandle& op, const Rules& rules, Stack* stack, 
 }
 
 // A graph draws from where the generator is at each replay, and then moves it on as far as its capture did.
-inline std::function<at::Generator()> captured_draw(at::Generator source, c10::Stream stream) {
+inline std::function<at::Generator()> captured_draw(at::Generator source, c10::Stream stream, uint64_t step) {
   struct Offsets {
     uint64_t captured, used = 0, replayed = 0;
   };
@@ -96,11 +90,11 @@ inline std::function<at::Generator()> captured_draw(at::Generator source, c10::S
     });
   }
   uint64_t offset = source.get_offset() - offsets->captured;
-  draw_from(&source, stream.device_index());
+  draw_from(source, step);
   return [=] {
     at::Generator twin = source.clone();
     twin.set_offset(offsets->replayed + offset);
-    return draw_from(&twin, stream.device_index());
+    return draw_from(twin, step);
   };
 }
 
@@ -114,12 +108,13 @@ class Launch {
     generator_ = given.isGenerator() && given.toGenerator().defined()
                      ? given.toGenerator()
                      : at::globalContext().defaultGenerator(stream.device());
+    step_ = rules.offsets_used(arguments_of(op, stack));
   }
 
   void run_now(order::Touches touches, DispatchKey key) {
     Call call(stream_.device(), rules_.name, View::shared);
     IValue* arguments = view_arguments(call, stack_);
-    if (generator_.defined()) arguments[rules_.generator] = draw_from(&generator_, stream_.device_index());
+    if (generator_.defined()) arguments[rules_.generator] = draw_from(generator_, step_);
     order::wait_for(touches);
     order::Kernel kernel(stream_, rules_.name);
     {
@@ -159,8 +154,8 @@ class Launch {
 
     std::function<at::Generator()> draw;
     if (generator_.defined()) {
-      draw = [source = generator_, index = stream_.device_index()] { return draw_from(&source, index); };
-      if (captured) draw = captured_draw(generator_, stream_);
+      draw = [source = generator_, step = step_] { return draw_from(source, step); };
+      if (captured) draw = captured_draw(generator_, stream_, step_);
     }
     task.narrow = [rules = &rules_, given](order::Touches& touches) {
       Plain plain;
@@ -213,8 +208,7 @@ class Launch {
       results = given;
       IValue* arguments = view_arguments(call, &results, meta ? c10::kMeta : c10::kCPU);
       if (generator_.defined()) {
-        at::Generator twin = generator_.clone();
-        IValue scratch = draw_from(&twin, stream_.device_index());
+        IValue scratch = draw_from(generator_, 0);
         arguments[rules_.generator] = meta ? IValue() : scratch;
       }
       try {
@@ -259,6 +253,7 @@ class Launch {
   Stack* stack_;
   c10::Stream stream_;
   at::Generator generator_;
+  uint64_t step_ = 0;
 };
 
 }  // namespace everyrank

@@ -5,6 +5,8 @@
 
 #include <map>
 
+#include "kernels_cuda_rules.h"
+
 namespace everyrank {
 
 using Words = std::vector<std::string>;
@@ -31,6 +33,8 @@ struct RuleTable {
 };
 
 inline RuleTable& rule_table = *new RuleTable;
+
+inline int64_t multiprocessors = 1;
 
 // A set of arguments.
 struct Bits {
@@ -60,15 +64,16 @@ struct Rules {
   const char* name;
   size_t count;  // Of arguments.
   Bits written, unread, from_host;
-  Condition updates_if, unread_if;
+  Condition updates_if, unread_if, draws_if;
   int generator = -1, number = -1;
-  bool always_fetches, moves, faster_wide, no_integers, makes_outputs = false;
+  bool always_fetches, moves, faster_wide, makes_outputs = false;
   std::string picks, special;
   Wait wait = never;
   std::string wait_condition;
+  CudaRules cuda;
 
   explicit Rules(const c10::OperatorHandle& op)
-      : name(op.operator_name().name.c_str()), count(op.schema().arguments().size()) {
+      : name(op.operator_name().name.c_str()), count(op.schema().arguments().size()), cuda(op) {
     TORCH_CHECK_NOT_IMPLEMENTED(count <= 64, op.operator_name(), " has too many arguments for a virtual GPU.");
     const auto& formals = op.schema().arguments();
     auto has = [&](const char* trait) { return rule_table.find(trait, op.operator_name()).has_value(); };
@@ -103,7 +108,7 @@ struct Rules {
     always_fetches = words("number").size() > 1;
     moves = has("moves");
     faster_wide = has("faster_wide");
-    no_integers = has("no_integers");
+    draws_if = condition("draws_if");
     picks = rule_table.first("picks", op.operator_name());
     special = rule_table.first("special", op.operator_name());
     if (op.hasTag(at::Tag::dynamic_output_shape) || op.hasTag(at::Tag::data_dependent_output)) wait = after;
@@ -116,6 +121,16 @@ struct Rules {
   // Whether the host waits in this call, and then whether some of the operator's work comes after that.
   Wait wait_in(const c10::IValue* given) const {
     return wait_condition.empty() || meets(wait_condition, given) ? wait : never;
+  }
+
+  // How far a random kernel moves its generator. Each of the card's threads draws four numbers at a time.
+  uint64_t offsets_used(const c10::IValue* given) const {
+    if (draws_if.on >= 0 && !draws_if.holds(given)) return 0;
+    // randperm draws keys to sort by, and then a number for each element, to shuffle those whose keys are equal.
+    if (given[0].isInt()) return 4 + (given[0].toInt() + 3) / 4 * 4;
+    auto tensor = std::find_if(given, given + count, [](const c10::IValue& value) { return value.isTensor(); });
+    int64_t at_once = 4 * 2048 * multiprocessors, elements = tensor == given + count ? 1 : tensor->toTensor().numel();
+    return (elements + at_once - 1) / at_once * 4;
   }
 
  private:

@@ -1,12 +1,11 @@
-// Device memory is host memory that is counted for each device.
+// Device memory is host memory. Each block also has a place in the model of the caching allocator, which counts it.
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
+#include <sys/mman.h>
 
 #include <cstring>
-#include <iomanip>
-#include <mutex>
-#include <sstream>
 
+#include "caching_allocator.h"
 #include "device.h"
 #include "order.h"
 
@@ -14,70 +13,40 @@ namespace everyrank {
 
 using c10::DataPtr;
 using c10::Device;
-using c10::DeviceIndex;
 using c10::Storage;
 
 namespace {
 
-struct Count {
-  int64_t current = 0, peak = 0, allocated = 0, freed = 0;
+// Off while Python computes in several steps what is one kernel on a card.
+thread_local bool counting = true;
 
-  void add(int64_t amount) {
-    current += amount;
-    peak = std::max(peak, current);
-    (amount > 0 ? allocated : freed) += std::abs(amount);
-  }
-};
+// A card may have more memory than the host, and malloc refuses that much even if it is never touched.
+constexpr size_t kLargestMalloc = size_t(1) << 30, kHeader = 4096;
 
-// memory.py reads this as an array of integers.
-struct Usage {
-  Count blocks, bytes, requested;
-  int64_t refusals = 0, limit = 0;
-};
-
-std::mutex usage_lock;
-Usage usages[kMostDevices];
-
-// As torch's caching allocator rounds, so that memory_allocated() gives the figure of a real device.
-int64_t rounded(size_t bytes) { return (bytes + 511) / 512 * 512; }
-
-std::string readable(double bytes) {
-  int unit = 0;
-  for (; bytes >= 1024 && unit < 3; unit++) bytes /= 1024;
-  std::ostringstream text;
-  text << std::fixed << std::setprecision(unit ? 2 : 0) << bytes << ' '
-       << std::array{"bytes", "KiB", "MiB", "GiB"}[unit];
-  return text.str();
+void* map_lazily(size_t bytes) {
+  void* start = mmap(nullptr, kHeader + bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  TORCH_CHECK(start != MAP_FAILED, "The host cannot give a virtual GPU ", bytes, " bytes: ", std::strerror(errno));
+  *static_cast<size_t*>(start) = kHeader + bytes;
+  return static_cast<char*>(start) + kHeader;
 }
 
-void count(DeviceIndex index, size_t bytes, int sign) {
-  std::lock_guard lock(usage_lock);
-  Usage& usage = usages[index];
-  if (sign > 0 && rounded(bytes) > usage.limit - usage.bytes.current) {
-    usage.refusals++;
-    C10_THROW_ERROR(OutOfMemoryError,
-                    c10::str("CUDA out of memory. Tried to allocate ", readable(rounded(bytes)), ". Virtual GPU ",
-                             int(index), " allows this process ", readable(usage.limit), ", of which ",
-                             readable(usage.bytes.current), " is allocated."));
-  }
-  usage.blocks.add(sign);
-  usage.bytes.add(sign * rounded(bytes));
-  usage.requested.add(sign * int64_t(bytes));
+void unmap(void* data) {
+  void* start = static_cast<char*>(data) - kHeader;
+  munmap(start, *static_cast<size_t*>(start));
 }
 
 struct Block {
   void* data;
   c10::DeleterFnPtr release;
-  size_t bytes;
-  DeviceIndex index;
+  cache::Place* place;
   // One for all views, so that CPU kernels see which arguments overlap.
   Storage host;
 };
 
 void free_block(void* context) {
   std::unique_ptr<Block> block(static_cast<Block*>(context));
-  count(block->index, block->bytes, -1);
-  order::freed(block->data, block->release);
+  order::Past past = order::freed(block->data, block->release);
+  if (block->place) cache::give_back(block->place, std::move(past));
 }
 
 Storage borrowing(const void* data, size_t bytes) {
@@ -85,25 +54,29 @@ Storage borrowing(const void* data, size_t bytes) {
                  c10::GetDefaultCPUAllocator(), true);
 }
 
-// The bytes have been counted.
-DataPtr make_block(void* data, c10::DeleterFnPtr release, size_t bytes, Device device) {
-  DataPtr owner(data, new Block{data, release, bytes, device.index(), borrowing(data, bytes)}, free_block, device);
-  order::allocated(data, bytes, current_stream(device));
+cache::Grant take_place(Device device, size_t bytes) {
+  return counting ? cache::take(current_stream(device), bytes) : cache::Grant{nullptr, true, {}};
+}
+
+DataPtr make_block(cache::Grant grant, void* data, c10::DeleterFnPtr release, size_t bytes, Device device) {
+  DataPtr owner(data, new Block{data, release, grant.place, borrowing(data, bytes)}, free_block, device);
+  order::allocated(data, bytes, current_stream(device), grant.small, std::move(grant.earlier));
   note_memory_on(device.index());
   return owner;
 }
 
 DataPtr allocate_on(Device device, size_t bytes) {
   if (bytes == 0) return DataPtr(nullptr, device);
-  count(device.index(), bytes, +1);
+  cache::Grant grant = take_place(device, bytes);
+  bool huge = bytes > kLargestMalloc;
   void* data;
   try {
-    data = c10::alloc_cpu(bytes);
+    data = huge ? map_lazily(bytes) : c10::alloc_cpu(bytes);
   } catch (...) {
-    count(device.index(), bytes, -1);
+    if (grant.place) cache::give_back(grant.place, nullptr);
     throw;
   }
-  return make_block(data, c10::free_cpu, bytes, device);
+  return make_block(std::move(grant), data, huge ? unmap : c10::free_cpu, bytes, device);
 }
 
 DataPtr take_over(const Storage& host, Device device) {
@@ -115,9 +88,9 @@ DataPtr take_over(const Storage& host, Device device) {
     std::memcpy(copy.get(), theirs.get(), bytes);
     return copy;
   }
-  count(device.index(), bytes, +1);
+  cache::Grant grant = take_place(device, bytes);
   c10::DeleterFnPtr release = theirs.get_deleter();
-  return make_block(theirs.release_context(), release, bytes, device);
+  return make_block(std::move(grant), theirs.release_context(), release, bytes, device);
 }
 
 struct DeviceMemory final : c10::Allocator {
@@ -185,43 +158,19 @@ void resize_storage(const Storage& on_device, size_t bytes) {
   on_device.set_nbytes(bytes);
 }
 
-// Tensors that a rank inherits stay counted.
-void restart_memory_counts(int64_t limit) {
-  std::lock_guard lock(usage_lock);
-  for (Usage& usage : usages) {
-    for (Count* each : {&usage.blocks, &usage.bytes, &usage.requested})
-      *each = {each->current, each->current, each->current, 0};
-    usage.refusals = 0;
-    usage.limit = limit;
-  }
+void record_use(const DataPtr& data, c10::Stream stream) {
+  order::record_stream(data.get(), stream);
+  if (Block* block = data.cast_context<Block>(free_block); block && block->place)
+    cache::record_stream(block->place, stream);
 }
+
+EVERYRANK_EXPORT int everyrank_set_counting(int on) { return std::exchange(counting, on); }
 
 EVERYRANK_EXPORT void everyrank_resize_storage(c10::StorageImpl* storage, int64_t bytes) {
   raising_in_python([&] {
     TORCH_CHECK(bytes >= 0, "Trying to resize storage to the negative size ", bytes);
     resize_storage(Storage(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage)), bytes);
   });
-}
-
-EVERYRANK_EXPORT void everyrank_read_usage(int index, Usage* into) {
-  std::lock_guard lock(usage_lock);
-  *into = usages[index];
-}
-
-EVERYRANK_EXPORT void everyrank_limit_memory(int index, int64_t bytes) {
-  std::lock_guard lock(usage_lock);
-  usages[index].limit = bytes;
-}
-
-EVERYRANK_EXPORT void everyrank_reset_usage(int index, int peaks) {
-  std::lock_guard lock(usage_lock);
-  Usage& usage = usages[index];
-  for (Count* each : {&usage.blocks, &usage.bytes, &usage.requested}) {
-    if (peaks)
-      each->peak = each->current;
-    else
-      each->allocated = each->freed = usage.refusals = 0;
-  }
 }
 
 }  // namespace everyrank

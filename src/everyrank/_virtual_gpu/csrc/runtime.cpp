@@ -8,6 +8,7 @@
 #include <chrono>
 #include <cstring>
 
+#include "caching_allocator.h"
 #include "device.h"
 #include "order.h"
 
@@ -95,7 +96,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
   void synchronizeDevice(DeviceIndex index) const override { order::synchronize_device(checked_index(index)); }
   void recordDataPtrOnStream(const c10::DataPtr& data, const Stream& stream) const override {
-    order::record_stream(data.get(), stream);
+    record_use(data, stream);
   }
 
   void record(void** event, const Stream& stream, DeviceIndex index, c10::EventFlag) const override {
@@ -123,39 +124,50 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 
 // Its state is a seed and an offset, as that of CUDA's generator is: DTensor edits those 16 bytes.
 struct SeedAndOffset final : c10::GeneratorImpl {
-  struct {
+  struct State {
     uint64_t seed = c10::default_rng_seed_val, offset = 0;
-  } state;
+  };
+  // The two graphsafe methods let several generators have one.
+  std::shared_ptr<State> state = std::make_shared<State>();
 
   // With no dispatch key, it reaches a CPU kernel that it is given to, which refuses it in torch's own words.
   explicit SeedAndOffset(DeviceIndex index) : GeneratorImpl(Device(kCUDA, index), c10::DispatchKeySet()) {}
 
-  void set_current_seed(uint64_t seed) override { state = {seed, 0}; }
-  uint64_t current_seed() const override { return state.seed; }
+  void set_current_seed(uint64_t seed) override { *state = {seed, 0}; }
+  uint64_t current_seed() const override { return state->seed; }
   uint64_t seed() override {
     set_current_seed(c10::detail::getNonDeterministicRandom(true));
-    return state.seed;
+    return state->seed;
   }
   void set_offset(uint64_t offset) override {
     TORCH_CHECK(offset % 4 == 0, "offset must be a multiple of 4");
-    state.offset = offset;
+    state->offset = offset;
   }
-  uint64_t get_offset() const override { return state.offset; }
+  uint64_t get_offset() const override { return state->offset; }
   void set_state(const c10::TensorImpl& bytes) override {
     at::detail::check_rng_state(bytes);
-    TORCH_CHECK(bytes.numel() == sizeof state || bytes.numel() == sizeof state.seed, "RNG state is wrong size");
-    state.offset = 0;
-    std::memcpy(static_cast<void*>(&state), bytes.data(), bytes.numel());
+    TORCH_CHECK(bytes.numel() == sizeof(State) || bytes.numel() == sizeof(uint64_t), "RNG state is wrong size");
+    state->offset = 0;
+    std::memcpy(static_cast<void*>(state.get()), bytes.data(), bytes.numel());
   }
   c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
-    auto bytes = at::detail::empty_cpu({int64_t(sizeof state)}, c10::kByte);
-    std::memcpy(bytes.mutable_data_ptr(), &state, sizeof state);
+    auto bytes = at::detail::empty_cpu({int64_t(sizeof(State))}, c10::kByte);
+    std::memcpy(bytes.mutable_data_ptr(), state.get(), sizeof(State));
     return bytes.getIntrusivePtr();
   }
   GeneratorImpl* clone_impl() const override {
     auto* twin = new SeedAndOffset(device_.index());
-    twin->state = state;
+    *twin->state = *state;
     return twin;
+  }
+  c10::intrusive_ptr<GeneratorImpl> graphsafe_get_state() const override {
+    auto sharer = c10::make_intrusive<SeedAndOffset>(device_.index());
+    sharer->state = state;
+    return sharer;
+  }
+  void graphsafe_set_state(const c10::intrusive_ptr<GeneratorImpl>& other) override {
+    TORCH_CHECK(other->device().is_cuda(), "Expected a CUDA Generator");
+    state = static_cast<SeedAndOffset&>(*other).state;
   }
 };
 
@@ -226,15 +238,14 @@ void note_memory_on(DeviceIndex index) {
   if (!has_memory[index] && !has_memory[index].exchange(true)) on_first_memory(index);
 }
 
-at::Generator draw_from(const at::Generator* given, DeviceIndex index) {
-  at::Generator source = given ? *given : default_generator(index);
+at::Generator draw_from(at::Generator source, uint64_t step) {
   TORCH_CHECK(source.device().is_cuda(), "Expected a 'cuda' device type for generator but found '",
               source.device().type(), "'");
   uint64_t key;
   {
     std::lock_guard lock(source.mutex());
     key = scramble(scramble(source.current_seed() + 1) + source.get_offset());
-    source.set_offset(source.get_offset() + 4);
+    source.set_offset(source.get_offset() + step);
   }
   // The twister's own seeding takes only 32 bits, so two operators of a long run would draw the same numbers.
   auto generator = at::make_generator<at::CPUGeneratorImpl>(key);
@@ -266,7 +277,7 @@ EVERYRANK_EXPORT void everyrank_reset(int devices, int64_t memory) {
   current_device = 0;
   std::fill_n(current_streams, kMostDevices, 0);
   for (auto& flag : has_memory) flag = false;
-  restart_memory_counts(memory);
+  cache::restart(memory);
 }
 
 EVERYRANK_EXPORT void everyrank_start_driver(int devices) {
