@@ -106,6 +106,11 @@ def buffers(module: nn.Module) -> dict[str, torch.Tensor]:
     return {name: tensor for name, tensor in module._buffers.items() if tensor is not None}
 
 
+@uses("torch.nn.Module._non_persistent_buffers_set")
+def unsaved_buffers(module: nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
 @uses(
     "torch._dynamo.eval_frame.OptimizedModule._orig_mod",
     "torch.distributed.algorithms._checkpoint.checkpoint_wrapper.CheckpointWrapper._checkpoint_wrapped_module",
