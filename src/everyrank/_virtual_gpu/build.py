@@ -5,11 +5,9 @@ from __future__ import annotations
 import importlib.util
 import os
 import re
-import shlex
-import shutil
 import sys
 import sysconfig
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 from everyrank._core.model.errors import UsageError
@@ -43,7 +41,9 @@ def ensure_built(tell: Callable[[str], object] = lambda line: None) -> Path:
             if not cache.is_whole(library):
                 _build(objects, library, tell)
         except cache.CompileError as error:
-            raise UsageError(_failure(error.command, error.output)) from None
+            raise error.explained(
+                "The virtual GPUs did not compile. They need C++20 (g++ 10 or later); CXX names the compiler."
+            ) from None
     return library
 
 
@@ -103,28 +103,8 @@ def _build(objects: dict[Path, Path], library: Path, tell: Callable[[str], objec
     cache.make({library: link})
 
 
-def _failure(command: Sequence[str], output: str) -> str:
-    lines = output.splitlines()
-    errors = [line for line in lines if "error" in line] or lines
-    return "\n".join(
-        (
-            "The virtual GPUs did not compile. They need C++20 (g++ 10 or later); CXX names the compiler.",
-            *errors[:10],
-            f"The command was: {shlex.join(command)}",
-        )
-    )
-
-
 def _compiler() -> list[str]:
-    chosen = os.environ.get("CXX", "").strip()
-    for name, *arguments in [shlex.split(chosen)] if chosen else [["c++"], ["g++"], ["clang++"]]:
-        if path := shutil.which(name):
-            return [path, *arguments]
-    raise UsageError(
-        "Virtual GPUs are compiled on first use, and "
-        + (f"CXX names {chosen!r}, which was not found." if chosen else "no C++ compiler was found.")
-        + " Install one (on Debian and Ubuntu: apt install g++), or name it in CXX."
-    )
+    return cache.compiler("Virtual GPUs", "C++", "CXX", ("c++", "g++", "clang++"), "g++")
 
 
 def _torch_folder() -> Path:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import fcntl
 import hashlib
 import os
+import shlex
+import shutil
 import signal
 import subprocess
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -34,6 +36,26 @@ exit $status
 class CompileError(Exception):
     def __init__(self, command: list[str], output: str) -> None:
         self.command, self.output = command, output
+
+    def explained(self, summary: str) -> UsageError:
+        lines = self.output.splitlines()
+        errors = [line for line in lines if "error" in line] or lines
+        return UsageError("\n".join((summary, *errors[:10], f"The command was: {shlex.join(self.command)}")))
+
+
+def compiler(what: str, language: str, variable: str, usual: Sequence[str], package: str) -> list[str]:
+    """The command that `variable` gives, or else the first of the `usual` ones that is installed."""
+    chosen = os.environ.get(variable, "").strip()
+    for name, *arguments in [shlex.split(chosen)] if chosen else [[name] for name in usual]:
+        if path := shutil.which(name):
+            return [path, *arguments]
+    lack = (
+        f"{variable} names {chosen!r}, which was not found" if chosen else f"no {language} compiler was found"
+    )
+    raise UsageError(
+        f"{what} are compiled on first use, and {lack}. "
+        f"Install one (on Debian and Ubuntu: apt install {package}), or name it in {variable}."
+    )
 
 
 def root() -> Path:

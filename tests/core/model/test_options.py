@@ -27,7 +27,10 @@ dist.destroy_process_group()
 
 def test_each_keyword_has_a_field_to_fill():
     fields = {field.name for field in dataclasses.fields(WorldSpec)} | set(HARDWARE_OPTIONS)
-    assert {option.name for option in options_at(At.MARKER | At.CALL | At.COMMANDS)} <= fields
+    assert {option.name for option in options_at(At.MARKER | At.CALL | At.COMMANDS)} <= {
+        *fields,
+        "shared_gpus",
+    }
 
 
 @pytest.mark.parametrize("place", [At.RUN, At.EXEC, At.COMPARE], ids=str)

@@ -97,9 +97,11 @@ def test_auto_finds_the_gpu(gpus):
     assert platform.pairs(["auto"], None) == [("cuda", "nccl")]
 
 
-def test_nccl_is_not_given_a_shared_gpu(gpus):
-    with pytest.raises(everyrank.WorldSkipped, match=f"found {gpus}.*nccl cannot share a device"):
-        everyrank.run(total, gpus + 1, backend="nccl", share_devices=True)
+def test_more_nccl_ranks_than_cards_share_one(gpus):
+    if torch.version.hip:
+        pytest.skip("shared GPUs need an NVIDIA card")
+    size = gpus + 1
+    assert everyrank.run(total, size, backend="nccl", share_devices=True) == [size * (size + 1) / 2] * size
 
 
 def test_hidden_gpus_are_not_found(gpus):

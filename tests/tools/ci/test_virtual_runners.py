@@ -13,6 +13,7 @@ from everyrank._tools.ci.triage import triage
 RUNNER = "[[tool.everyrank.ci.runners]]\n"
 CPU, VIRTUAL = f'{RUNNER}name = "cpu"\n', f"{RUNNER}virtual_gpus = 4\n"
 REAL = f'{RUNNER}label = "real"\ndevice = "cuda"\ndevices = 2\n'
+SHARED = f'{RUNNER}label = "one card"\nshared_gpus = 4\n'
 BUG = "KeyError: 1"
 
 
@@ -24,6 +25,11 @@ BUG = "KeyError: 1"
         (VIRTUAL, Demand(2), ["virtual-gpus"]),
         (CPU + VIRTUAL + REAL, Demand(2, backend="nccl"), ["virtual-gpus", "real"]),
         (CPU + VIRTUAL + REAL, Demand(4, "cuda"), ["virtual-gpus"]),
+        (CPU + SHARED, Demand(4, "cuda"), ["shared-gpus"]),
+        (CPU + SHARED, Demand(2), ["cpu"]),
+        (CPU + SHARED + REAL, Demand(2, "cuda"), ["shared-gpus", "real"]),
+        (VIRTUAL + SHARED, Demand(2, share_devices=True, virtual=True), ["virtual-gpus"]),
+        (VIRTUAL + REAL, Demand(8, "cuda", share_devices=True, shared=True), ["real"]),
     ],
 )
 def test_a_virtual_runner_takes_gpu_tests_and_displaces_no_real_one(runners, demand, names):
@@ -43,6 +49,26 @@ def test_a_test_that_names_no_device_stays_on_the_cpu_unless_the_runner_takes_al
     config = parse(VIRTUAL + "always = true\n" * always)
     (job,) = make(config, {"t": Demand(4 if always else 8)}, {}, device_of).jobs
     assert ("--ranks-device=cuda" in steps.test_command(config, job, "1")) == always
+
+
+def test_a_runner_with_shared_gpus():
+    config = parse(SHARED)
+    (job,) = make(config, {"t": Demand(4, "cuda")}, {}, device_of).jobs
+    assert {"--ranks-shared-gpus=4", "--ranks-device=cuda"} <= set(
+        steps.test_command(config, job, "1").split()
+    )
+    with pytest.raises(UsageError, match="has `shared_gpus = 4`"):
+        make(config, {"t": Demand(8, "cuda")}, {}, device_of)
+    with pytest.raises(UsageError, match="has both"):
+        parse(SHARED + "virtual_gpus = 2")
+    with pytest.raises(UsageError, match="needs the `label`"):
+        parse(f"{RUNNER}shared_gpus = 2")
+
+
+def test_a_shared_pass_is_named_as_one(tmp_path):
+    passed = virtual(case("t")).replace("virtual-gpus", "shared-gpus")
+    notes = triage(junit.read([report(tmp_path / "run.xml", passed)])).notes
+    assert any(note.startswith("Passed with shared GPUs, not with several cards") for note in notes)
 
 
 def test_what_it_cannot_be_or_do():

@@ -217,6 +217,14 @@ _TABLE = (
         default="aot_eager",
         whole_process=True,
     ),
+    # Shared GPUs.
+    Option(
+        "shared_gpus",
+        kinds.GPU_COUNT,
+        At.EVERYWHERE | At.CONFORM,
+        "give each node N CUDA devices on one real card, with real NCCL between them",
+        whole_process=True,
+    ),
     # Forking.
     Option(
         "fast_spawn",

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from everyrank._core.model.faults import Fault
 from everyrank._core.model.options import default_of
+from everyrank._core.model.shared_hardware import Hardware, SharedHardware
 from everyrank._core.model.virtual_hardware import VirtualHardware
 
 
@@ -39,8 +40,14 @@ class WorldSpec:
     trace: Path | None = None
     virtual: VirtualHardware | None = None
     """The virtual GPUs of each node, which hide any real ones."""
+    shared: SharedHardware | None = None
+    """Or else its shared GPUs, which are all one real card."""
     script: bool = False
-    """The ranks run a script. On virtual GPUs it selects its own device, as under torchrun."""
+    """The ranks run a script. On virtual or shared GPUs it selects its own device, as under torchrun."""
+
+    @property
+    def hardware(self) -> Hardware | None:
+        return self.virtual or self.shared
 
     @property
     def advises(self) -> bool:

@@ -1,16 +1,28 @@
 """The environment variables by which torchrun tells a process who it is."""
 
-# The plugin imports this for every project, so it imports nothing.
+# The plugin imports this for every project, so it imports next to nothing.
 
-# Ours: they pass a node's virtual GPUs on to every process that is started.
+from collections.abc import Mapping
+
+# Ours: they pass a node's GPUs on to every process that is started.
 OUR_RUNS = "everyrank-"
 """How the run id of our own ranks begins. They have torchrun's variables too, and are no nodes."""
 DEBUG = "EVERYRANK_DEBUG"
 VIRTUAL_GPUS = "EVERYRANK_VIRTUAL_GPUS"
 VIRTUAL_GPU_IGNORE = "EVERYRANK_VIRTUAL_GPU_IGNORE"
 """The codes, or `all`, that a process with no supervisor leaves out."""
-VIRTUAL_PROPERTY = "everyrank-virtual-gpus"
+SHARED_GPUS = "EVERYRANK_SHARED_GPUS"
+GPU_PROPERTIES = {"virtual": "everyrank-virtual-gpus", "shared": "everyrank-shared-gpus"}
 """The JUnit property of each test that had them."""
+NOT_WITH = {"virtual": "real ones", "shared": "several cards"}
+"""What a pass with each kind is not."""
+
+
+def renumbered(variable: str, gpus: int, environ: Mapping[str, str]) -> dict[str, str]:
+    """Where `variable` is about to give `environ` other GPUs than those among which its mask chose."""
+    if "CUDA_VISIBLE_DEVICES" in environ and environ.get(variable) != str(gpus):
+        return {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(gpus)))}
+    return {}
 
 
 def rank_variables(

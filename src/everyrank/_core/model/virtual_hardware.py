@@ -21,6 +21,10 @@ class VirtualHardware(NamedTuple):
     compiler: str = default_of("virtual_gpu_compiler")
 
     @property
+    def kind(self) -> str:
+        return "virtual"
+
+    @property
     def card(self) -> Card:
         return CARDS[self.model]
 

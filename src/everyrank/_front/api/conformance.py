@@ -22,7 +22,7 @@ from everyrank._tools.conform.suite import build
 from everyrank._tools.conform.target import LIMIT, SIZES, Target, check_limit, check_sizes, load
 
 # The rest, such as an engine that keeps or simulates its ranks, would change what is being tested.
-_SETTINGS = ("backend", "device", "env", "require", "share_devices")
+_SETTINGS = ("backend", "device", "env", "require", "share_devices", "shared_gpus")
 
 
 def suite(
@@ -61,6 +61,7 @@ def repeat(
     device: str | None = None,
     timeout: float = LIMIT,
     share_devices: bool | None = None,
+    shared_gpus: int | None = None,
     engine: str | None = None,
     imports: Sequence[str] = (),
 ) -> None:
@@ -75,7 +76,7 @@ def repeat(
     if len(found) > 1:
         raise UsageError(f"{case!r} names {len(found)} cases. Give a whole id, such as {found[0].id!r}.")
     choices = {"backend": backend, "device": device, "share_devices": share_devices, "engine": engine}
-    target = _runnable(target_of(sizes[0], timeout, imports, **choices))
+    target = _runnable(target_of(sizes[0], timeout, imports, shared_gpus=shared_gpus, **choices))
     verdict = driver.run_alone(target, found[0])
     if verdict.status is not Status.PASSED:
         raise error_of(verdict)

@@ -31,3 +31,4 @@ class Keywords(TypedDict, total=False):
     virtual_gpu_memory: int | str | None
     virtual_gpu_model: str | None
     virtual_gpu_compiler: str | None
+    shared_gpus: int | None

@@ -15,7 +15,7 @@ from everyrank._core.model.outcomes import Outcome, Status
 from everyrank._core.model.spec import WorldSpec
 from everyrank._front.api import run_context
 from everyrank._front.api.run import error_of, run_job
-from everyrank._front.api.specs import make_spec
+from everyrank._front.api.specs import make_spec, own_gpus
 from everyrank._rank.worker.script_job import ScriptJob
 
 
@@ -48,7 +48,7 @@ def script_spec(size: object, **keywords: Any) -> WorldSpec:
         )
     # These defaults are for tests whose group we make.
     defaults = {**run_context.current().defaults, "init": False, "script": True}
-    if keywords.get("virtual_gpus"):
+    if own_gpus(keywords):
         # torchrun starts any number of ranks, and it is for the script to give each a device.
         defaults["share_devices"] = True
     if defaults.get("engine") not in SCRIPT_ENGINES:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from everyrank._core.model.engines import ENGINES
 from everyrank._core.model.errors import UsageError
 from everyrank._core.model.names import unknown
 from everyrank._core.model.options import OPTIONS, At, Option, checked
+from everyrank._core.model.shared_hardware import SharedHardware, chosen_hardware
 from everyrank._core.model.spec import WorldSpec
 from everyrank._core.model.virtual_hardware import HARDWARE_OPTIONS, VirtualHardware
 from everyrank._rank import platform
@@ -28,9 +29,14 @@ class Variant:
     label: str
 
 
+def own_gpus(choices: Mapping[str, Any]) -> str | None:
+    """The keyword by which a test asks for GPUs of its own, if it does."""
+    return next((name for name in ("virtual_gpus", "shared_gpus") if choices.get(name)), None)
+
+
 def variants(choices: Mapping[str, Any], defaults: Mapping[str, Any]) -> list[Variant]:
     devices, backends = choices.get("device"), choices.get("backend")
-    if "virtual_gpus" in choices:
+    if own_gpus(choices):
         devices = tuple("cuda" if name == "auto" else name for name in devices or ("auto",))
     try:
         found = platform.pairs(devices or defaults.get("device"), backends or defaults.get("backend"))
@@ -56,16 +62,21 @@ def variants(choices: Mapping[str, Any], defaults: Mapping[str, Any]) -> list[Va
 
 def spec_of(variant: Variant, choices: Mapping[str, Any], defaults: Mapping[str, Any]) -> WorldSpec:
     fields = {**defaults, **choices, "device": variant.device, "backend": variant.backend}
-    virtual = VirtualHardware.chosen(fields, os.environ)
-    for name in ("sizes", *HARDWARE_OPTIONS):
+    hardware = chosen_hardware(fields, os.environ)
+    virtual = hardware if isinstance(hardware, VirtualHardware) else None
+    shared = hardware if isinstance(hardware, SharedHardware) else None
+    own = own_gpus(choices)
+    for name in ("sizes", "shared_gpus", *HARDWARE_OPTIONS):
         fields.pop(name, None)
     if isinstance(variant.size, int):
         size = variant.size
-    elif "virtual_gpus" in choices:
-        size = max(2, choices["virtual_gpus"] * fields.get("nodes", 1))
+    elif own:
+        size = max(2, choices[own] * fields.get("nodes", 1))
     else:
         size = platform.all_ranks(variant.device)
-    spec = WorldSpec(**fields, size=size, virtual=virtual)
+    spec = WorldSpec(**fields, size=size, virtual=virtual, shared=shared)
+    if not own and needs.wants_one_card(spec) and platform.missing(spec):
+        spec = replace(spec, shared=SharedHardware(spec.local_size))
     engine = spec.engine or "fork"
     if size > ENGINES[engine].most_ranks:
         raise UsageError(
@@ -81,10 +92,11 @@ def spec_of(variant: Variant, choices: Mapping[str, Any], defaults: Mapping[str,
         raise UsageError(f"The {beyond[0]} needs more than {size} ranks.")
     if spec.faults and not ENGINES[engine].faults:
         raise UsageError("Faults need ranks that are processes. Use the fork engine for this test.")
-    if "virtual_gpus" in choices and not ENGINES[engine].virtual_gpus:
-        raise UsageError("Virtual GPUs need ranks that are processes. Use the fork engine for this test.")
-    if "virtual_gpus" in choices and (lack := needs.too_few_virtual(spec)):
-        raise UsageError(f"The world {lack}. Raise virtual_gpus, or use fewer ranks.")
+    if own and not ENGINES[engine].virtual_gpus:
+        kind = own.removesuffix("_gpus").capitalize()
+        raise UsageError(f"{kind} GPUs need ranks that are processes. Use the fork engine for this test.")
+    if own and (lack := needs.too_few_given(spec)):
+        raise UsageError(f"The world {lack}. Raise {own}, or use fewer ranks.")
     if virtual is None and variant.device != "cuda":
         refuse_hardware_options(choices, lambda option: option.name, "virtual_gpus=2")
     return spec

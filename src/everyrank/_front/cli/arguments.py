@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from everyrank._core.model.options import At, default_of, options_at
+from everyrank._core.model.shared_hardware import Hardware
+from everyrank._core.model.variables import NOT_WITH
 from everyrank._core.model.virtual_hardware import VirtualHardware
 
 SHARED = "shared options"
@@ -68,7 +70,9 @@ class ScriptParser(CommandParser):
         )
 
 
-def announce(hardware: VirtualHardware | None) -> None:
+def announce(hardware: Hardware | None) -> None:
     if hardware is not None:
-        compiling = f"torch.compile uses {hardware.compiler}"
-        print(f"everyrank: running on {hardware}, not on real ones; {compiling}", file=sys.stderr)
+        line = f"everyrank: running on {hardware}, not on {NOT_WITH[hardware.kind]}"
+        if isinstance(hardware, VirtualHardware):
+            line += f"; torch.compile uses {hardware.compiler}"
+        print(line, file=sys.stderr)

@@ -60,7 +60,7 @@ def main(argv: Sequence[str]) -> int:
         raise UsageError(
             "That would compare a run with itself. Give -n more than one rank, or a --reference."
         )
-    announce(spec.virtual)
+    announce(spec.hardware)
 
     from everyrank._tools.parity.assembly import Hints
     from everyrank._tools.parity.explanation import explain

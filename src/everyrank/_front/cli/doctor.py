@@ -83,10 +83,11 @@ def main(argv: Sequence[str]) -> int:
     virtual = _section(
         "Virtual GPUs", ["virtual"], lambda _: iter([_virtual(arguments.virtual_gpus, timeout)])
     )
+    shared = _section("Shared GPUs", ["shared"], lambda _: iter([_shared(timeout)]))
     if found := sorted(name for name in os.environ if name.startswith(settings)):
         print("\nVariables", *(f"  {name}={os.environ[name]}" for name in found), sep="\n")
 
-    lines = (*libraries, *devices, *backends, *engines, *virtual)
+    lines = (*libraries, *devices, *backends, *engines, *virtual, *shared)
     failed = dict.fromkeys(name for name, line in lines if line.state == FAILED)
     print(f"\nNot working: {', '.join(failed)}." if failed else "\nEverything that is installed works.")
     return int(bool(failed))
@@ -209,6 +210,14 @@ def _virtual(build: bool, timeout: float) -> Check:
         return Check(ABSENT, str(error))
     line = _try(timeout, virtual_gpus=2)
     return Check(line.state, f"{line.text} with cuda tensors and nccl", line.explanation)
+
+
+def _shared(timeout: float) -> Check:
+    try:
+        line = _try(timeout, shared_gpus=2)
+    except UsageError as error:
+        return Check(ABSENT, str(error))
+    return Check(line.state, f"{line.text} with nccl, on one card", line.explanation)
 
 
 def _try(timeout: float, size: int = 2, **keywords: Any) -> Check:

@@ -14,6 +14,7 @@ from everyrank._core.model.errors import UsageError
 from everyrank._core.model.findings import Finding
 from everyrank._core.model.observed import Observed
 from everyrank._core.model.options import At
+from everyrank._core.model.shared_hardware import chosen_hardware
 from everyrank._core.model.spec import WorldSpec
 from everyrank._core.model.virtual_hardware import HARDWARE_OPTIONS, VirtualHardware
 from everyrank._core.system import oscalls
@@ -26,7 +27,7 @@ from everyrank._launch.fast_spawn.endless_waits import Hang
 from everyrank._launch.fast_spawn.leftovers import Leftovers
 from everyrank._launch.fast_spawn.monitor import Monitor, SpawnEvidence
 from everyrank._launch.supervisor.policy import OWN_FAULT, Evidence
-from everyrank._rank.platform import virtual_gpus
+from everyrank._rank.platform import node_gpus
 
 _TICK = 0.05
 _ALL_THE_SAME = "the command succeeded all the same"
@@ -49,16 +50,14 @@ def main(argv: Sequence[str]) -> int:
     if not oscalls.LINUX:
         raise UsageError("Following a command's ranks needs Linux. For a script, use everyrank run.")
     choices = parser.choices(given)
-    spec = WorldSpec(**{name: value for name, value in choices.items() if name not in HARDWARE_OPTIONS})
-    environment = dict(os.environ)
-    if (hardware := VirtualHardware.chosen(choices, environment)) is not None:
-        virtual_gpus.build()
-        environment |= virtual_gpus.environment(hardware, environment)
-        environment |= virtual_gpus.ignoring(spec.check, spec.ignore)
-        announce(hardware)
-    else:
+    gpu_options = ("shared_gpus", *HARDWARE_OPTIONS)
+    spec = WorldSpec(**{name: value for name, value in choices.items() if name not in gpu_options})
+    hardware = chosen_hardware(choices, os.environ)
+    if not isinstance(hardware, VirtualHardware):
         refuse_hardware_options(choices, lambda option: option.flag, "--virtual-gpus 2")
-    return _FollowedCommand(spec).run(given.command, environment)
+    with node_gpus.for_descendants(hardware, spec.check, spec.ignore) as variables:
+        announce(hardware)
+        return _FollowedCommand(spec).run(given.command, os.environ | variables)
 
 
 class _FollowedCommand:

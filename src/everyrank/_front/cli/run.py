@@ -45,7 +45,7 @@ def main(argv: Sequence[str]) -> int:
     choices = {"seed": secrets.randbits(32), **parser.choices(given)}
     with own_faults():
         spec = _spec(given.size, choices, insist=bool(given.device or given.require))
-    announce(spec.virtual)
+    announce(spec.hardware)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FindingWarning)
         verdict = run_job(job, spec, os.path.basename(job.target), explain_interrupt=True)

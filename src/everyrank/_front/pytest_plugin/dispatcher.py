@@ -61,7 +61,7 @@ class Dispatcher:
             uncaptured=self._uncaptured,
             post_mortem=self._config.getoption("usepdb", False) and not expects_failure,
             on_unchecked=None if item is None else partial(report_properties.note_unchecked, item),
-            on_virtual=None if item is None else partial(report_properties.note_virtual, item),
+            on_hardware=None if item is None else partial(report_properties.note_hardware, item),
             on_advice=None if item is None else partial(report_properties.note_advice, item),
             on_observed=self._observed.append,
         )

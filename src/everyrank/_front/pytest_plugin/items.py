@@ -102,6 +102,7 @@ class Requirements:
     backend: str
     share_devices: bool
     virtual: bool = False
+    shared: bool = False
 
 
 def needs(item: pytest.Item) -> Requirements | None:
@@ -119,4 +120,6 @@ def needs(item: pytest.Item) -> Requirements | None:
         return Requirements(cast(Any, variant.size), "", "", True, virtual=True)
     device = "" if "device" not in named else variant.device if variant.device in named["device"] else "auto"
     backend = variant.backend if "backend" in named else ""
+    if "shared_gpus" in choices(item):
+        return Requirements(cast(Any, variant.size), "cuda", backend, True, shared=True)
     return Requirements(cast(Any, variant.size), device, backend, named.get("share_devices", False))

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from everyrank._core.model.options import OPTIONS
-from everyrank._core.model.variables import DEBUG, VIRTUAL_GPUS
+from everyrank._core.model.variables import DEBUG, GPU_PROPERTIES, SHARED_GPUS, VIRTUAL_GPUS
 from everyrank._front.pytest_plugin import flags, report_properties
 from everyrank._launch.launchers.forkserver.hazards import HazardDetector
 
@@ -39,16 +39,23 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    _give_virtual_gpus(early_config, early_config.known_args_namespace)
+    _give_gpus(early_config, early_config.known_args_namespace)
     _hazard_detector(early_config)
 
 
-def _give_virtual_gpus(config: pytest.Config, options: object) -> None:
-    flag = getattr(options, "ranks_virtual_gpus", None)
-    if flag is not None or VIRTUAL_GPUS in os.environ or flags.has_key(config, OPTIONS["virtual_gpus"]):
-        from everyrank._front.pytest_plugin import virtual_gpu_hooks
+def _give_gpus(config: pytest.Config, options: object) -> None:
+    if any(
+        getattr(options, option.key, None) is not None
+        or variable in os.environ
+        or flags.has_key(config, option)
+        for option, variable in (
+            (OPTIONS["virtual_gpus"], VIRTUAL_GPUS),
+            (OPTIONS["shared_gpus"], SHARED_GPUS),
+        )
+    ):
+        from everyrank._front.pytest_plugin import gpu_hooks
 
-        virtual_gpu_hooks.register(config, options)
+        gpu_hooks.register(config, options)
 
 
 def _hazard_detector(config: pytest.Config) -> HazardDetector:
@@ -73,7 +80,7 @@ def pytest_configure(config: pytest.Config) -> None:
         # Now, since pytest does not capture stderr while it configures.
         debug_log.enable()
     # A conftest.py that loads this plugin does so too late for the first hook.
-    _give_virtual_gpus(config, config.option)
+    _give_gpus(config, config.option)
     if flags.any_given(config):
         from everyrank._front.pytest_plugin import settings
 
@@ -124,8 +131,15 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 
 
 def pytest_report_collectionfinish(items: Sequence[pytest.Item]) -> list[str]:
-    count = sum(any(mark.kwargs.get("virtual_gpus") for mark in item.iter_markers("ranks")) for item in items)
-    return [f"everyrank: {count} of the tests will run on virtual GPUs of their own"] if count else []
+    counts = {
+        kind: sum(
+            any(mark.kwargs.get(f"{kind}_gpus") for mark in item.iter_markers("ranks")) for item in items
+        )
+        for kind in GPU_PROPERTIES
+    }
+    return [
+        f"everyrank: {n} of the tests will run on {kind} GPUs of their own" for kind, n in counts.items() if n
+    ]
 
 
 @pytest.hookimpl(wrapper=True)
@@ -165,7 +179,7 @@ def pytest_terminal_summary(terminalreporter: Any) -> None:
             f"everyrank: {tests} skipped for a missing device or backend; --ranks-require fails those."
         )
     passed = [r for r in terminalreporter.stats.get("passed", ()) if isinstance(r, pytest.TestReport)]
-    lines += report_properties.summarise_virtual(passed)
+    lines += report_properties.summarise_hardware(passed)
     report_properties.summarise_advice(reports, terminalreporter)
     for line in dict.fromkeys(lines):
         terminalreporter.write_line(line, yellow=True)

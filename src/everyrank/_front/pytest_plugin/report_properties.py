@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import astuple
 from typing import Any
 
 import pytest
 
 from everyrank._core.model.observed import Observed
-from everyrank._core.model.variables import VIRTUAL_PROPERTY
+from everyrank._core.model.shared_hardware import Hardware
+from everyrank._core.model.variables import GPU_PROPERTIES, NOT_WITH
 from everyrank._core.model.virtual_hardware import VirtualHardware
 
 ADVICE = "everyrank-advice"
@@ -37,29 +38,25 @@ def summarise_observed(reports: Iterable[object]) -> str:
     return sum(worlds, Observed()).report() if worlds else ""
 
 
-def note_virtual(item: pytest.Item, hardware: VirtualHardware) -> None:
+def note_hardware(item: pytest.Item, hardware: Hardware) -> None:
     """A test's own hardware takes the place of the run's."""
-    ours = {VIRTUAL_PROPERTY: str(hardware), _COMPILER: hardware.compiler}
+    ours = {GPU_PROPERTIES[hardware.kind]: str(hardware)}
+    if isinstance(hardware, VirtualHardware):
+        ours[_COMPILER] = hardware.compiler
     item.user_properties[:] = [
         *(entry for entry in item.user_properties if entry[0] not in ours),
         *ours.items(),
     ]
 
 
-def summarise_virtual(passed: Iterable[pytest.TestReport]) -> list[str]:
-    compilers = {
-        report.nodeid: str(value)
-        for report in passed
-        for name, value in report.user_properties
-        if name == _COMPILER
-    }
-    if not compilers:
-        return []
-    tests = "1 test" if len(compilers) == 1 else f"{len(compilers)} tests"
-    used = " or ".join(sorted(set(compilers.values())))
-    return [
-        f"everyrank: {tests} passed with virtual GPUs, not with real ones. Any torch.compile used {used}."
-    ]
+def summarise_hardware(passed: Sequence[pytest.TestReport]) -> Iterator[str]:
+    properties = {report.nodeid: dict(report.user_properties) for report in passed}
+    for kind, name in GPU_PROPERTIES.items():
+        if had := [one for one in properties.values() if name in one]:
+            tests = "1 test" if len(had) == 1 else f"{len(had)} tests"
+            line = f"everyrank: {tests} passed with {kind} GPUs, not with {NOT_WITH[kind]}."
+            used = " or ".join(sorted({str(one[_COMPILER]) for one in had if _COMPILER in one}))
+            yield f"{line} Any torch.compile used {used}." if used else line
 
 
 def _add_property(item: pytest.Item, entry: tuple[str, str], report: pytest.TestReport | None) -> None:

@@ -37,9 +37,10 @@ def of(config: pytest.Config) -> Settings:
 def _read(config: pytest.Config) -> Settings:
     keys, flags = read_keys(config), read_flags(config, config.option)
     chosen = keys | flags
-    if chosen.get("virtual_gpus") == 0:
-        del chosen["virtual_gpus"]
-        keys.pop("virtual_gpus", None)
+    for name in ("virtual_gpus", "shared_gpus"):
+        if chosen.get(name) == 0:
+            del chosen[name]
+            keys.pop(name, None)
     defaults = _for_worlds(chosen)
     repeat = [
         _spelt(OPTIONS[name], getattr(config.option, OPTIONS[name].key))

@@ -58,7 +58,14 @@ def _demand(item: pytest.Item) -> plan.Demand | None:
         return plan.Demand(fault=str(error))
     if asked is None:
         return None
-    return plan.Demand(asked.size, asked.device, asked.backend, asked.share_devices, virtual=asked.virtual)
+    return plan.Demand(
+        asked.size,
+        asked.device,
+        asked.backend,
+        asked.share_devices,
+        virtual=asked.virtual,
+        shared=asked.shared,
+    )
 
 
 def _is_worker(config: pytest.Config) -> bool:

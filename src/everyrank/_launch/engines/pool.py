@@ -68,7 +68,7 @@ class PoolEngine:
         while True:
             time.sleep(_LOOK_EVERY)
             with self._lock:
-                leased = [group.spec.device for group in self._idle.values() if _holds_lease(group)]
+                leased = [_leased_kind(group) for group in self._idle.values() if _holds_lease(group)]
                 if not leased:
                     self._watching = False
                     return
@@ -86,7 +86,7 @@ class PoolEngine:
     def _keep(self, key: Hashable, group: WorkerGroup) -> list[WorkerGroup]:
         """Returns the groups for which there is no room."""
         with self._lock:
-            if key in self._idle or (_holds_lease(group) and platform.awaited(group.spec.device)):
+            if key in self._idle or (_holds_lease(group) and platform.awaited(_leased_kind(group))):
                 return [group]
             self._idle[key] = group
             if _holds_lease(group) and not self._watching:
@@ -103,8 +103,12 @@ class PoolEngine:
 
 
 def _holds_devices(group: WorkerGroup) -> bool:
-    return group.spec.device != "cpu"
+    return group.spec.device != "cpu" or group.spec.shared is not None
 
 
 def _holds_lease(group: WorkerGroup) -> bool:
     return _holds_devices(group) and not (group.spec.device == "cuda" and group.spec.virtual)
+
+
+def _leased_kind(group: WorkerGroup) -> str:
+    return "cuda" if group.spec.shared else group.spec.device

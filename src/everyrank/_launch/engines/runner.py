@@ -20,7 +20,7 @@ from everyrank._launch.engines.engine import Engine, JobRequest
 from everyrank._launch.launchers.forkserver.preloading import Libraries
 from everyrank._launch.launchers.selection import Launchers, Placement
 from everyrank._launch.supervisor.listener import Listener
-from everyrank._rank.platform import virtual_gpus
+from everyrank._rank.platform import node_gpus
 from everyrank._rank.worker import link
 from everyrank._rank.worker.job import FunctionJob, Job
 from everyrank._rules.report.verdict import render
@@ -57,10 +57,10 @@ class Runner:
             spec.engine or "not named",
         )
         with own_faults():
-            if spec.virtual is not None:
-                virtual_gpus.build(listener.uncaptured)
-                if listener.on_virtual is not None:
-                    listener.on_virtual(spec.virtual)
+            if spec.hardware is not None:
+                node_gpus.prepare(spec.hardware, listener.uncaptured)
+                if listener.on_hardware is not None:
+                    listener.on_hardware(spec.hardware)
             verdict = self._run(JobRequest(job, _with_hash_seeds(spec), name, listener, path, last))
         log.debug("%s: %s", name, verdict.status.value)
         if verdict.unchecked:

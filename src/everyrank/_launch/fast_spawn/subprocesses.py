@@ -14,7 +14,7 @@ from everyrank._launch.fast_spawn.commands import names_launcher, rank_variables
 from everyrank._launch.fast_spawn.inheritance import process_environment
 
 _FOR_PEERS = 10.0
-_VIRTUAL_GPU_VARIABLES = "EVERYRANK_VIRTUAL_GPU"
+_GPU_VARIABLES = ("EVERYRANK_VIRTUAL_GPU", "EVERYRANK_SHARED_")
 
 
 class PopenHook:
@@ -22,9 +22,7 @@ class PopenHook:
 
     def __init__(self, server: AttachServer) -> None:
         self._server = server
-        self._gpus = {
-            name: value for name, value in os.environ.items() if name.startswith(_VIRTUAL_GPU_VARIABLES)
-        }
+        self._gpus = {name: value for name, value in os.environ.items() if name.startswith(_GPU_VARIABLES)}
         self.peers: list[subprocess.Popen[Any]] = []
         """The other ranks of a world in which this process is rank 0, as under Lightning's re-launch."""
 

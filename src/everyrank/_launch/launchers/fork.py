@@ -7,16 +7,16 @@ import threading
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 
+from everyrank._core.model.shared_hardware import Hardware, inherited_hardware
 from everyrank._core.model.spec import WorldSpec, derive_seed
-from everyrank._core.model.virtual_hardware import VirtualHardware
 from everyrank._core.system.debug_log import log
 from everyrank._launch.launchers.forkserver.client import ForkServer, WarmUp
 from everyrank._launch.supervisor.rank_process import RankProcess, StartError
-from everyrank._rank.platform import virtual_gpus
+from everyrank._rank.platform import node_gpus
 
 _MOST_SPARES = 8
 
-_Kind = tuple[str | None, VirtualHardware | None]
+_Kind = tuple[str | None, Hardware | None]
 """What a fork cannot change: the hash seed, and the GPUs that modules saw as they were imported."""
 
 
@@ -40,7 +40,7 @@ class ForkLauncher:
         self._warm_up = warm_up
         self._servers: dict[_Kind, ForkServer] = {}
         if first is not None:
-            self._servers[None, VirtualHardware.inherited(os.environ)] = first
+            self._servers[None, inherited_hardware(os.environ)] = first
         self._spares: dict[ForkServer, deque[RankProcess]] = {}
         self._lock = threading.RLock()
 
@@ -48,12 +48,12 @@ class ForkLauncher:
         return ForkLauncher(self._warm_up, server)
 
     def needs_only_first_server(self, spec: WorldSpec) -> bool:
-        return spec.hash_seeds == 1 and spec.virtual == VirtualHardware.inherited(os.environ)
+        return spec.hash_seeds == 1 and spec.hardware == inherited_hardware(os.environ)
 
     def warm(self, spec: WorldSpec) -> list[ForkServer]:
         """Each rank's server. Raises Unforkable if one of them turns out to be unsafe to fork."""
         with self._lock:
-            kinds = [(hash_seed(spec, rank), spec.virtual) for rank in range(spec.size)]
+            kinds = [(hash_seed(spec, rank), spec.hardware) for rank in range(spec.size)]
             for kind in set(kinds):
                 if kind in self._servers and not self._servers[kind].answers():
                     log.debug("replacing fork server %d, which does not answer", self._servers[kind].pid)
@@ -61,7 +61,7 @@ class ForkLauncher:
                 if kind not in self._servers:
                     environment = {**os.environ, "PYTHONHASHSEED": kind[0] or shared_hash_seed(spec)}
                     environment.setdefault("OMP_NUM_THREADS", "1")
-                    environment |= virtual_gpus.environment(spec.virtual, environment)
+                    environment |= node_gpus.environment(spec.hardware, environment)
                     self._servers[kind] = ForkServer.fresh(self._warm_up, environment)
             for kind in set(kinds):
                 self._servers[kind].wait_until_warm()

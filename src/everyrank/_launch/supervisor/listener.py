@@ -9,7 +9,7 @@ from typing import Any
 
 from everyrank._core.model.findings import Finding
 from everyrank._core.model.observed import Observed
-from everyrank._core.model.virtual_hardware import VirtualHardware
+from everyrank._core.model.shared_hardware import Hardware
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,8 @@ class Listener:
     """Whether a failure opens the debugger in a rank."""
     on_unchecked: Callable[[str], None] | None = None
     """Gets `Verdict.unchecked` for each job that has one. `tell` may leave out what it has told before."""
-    on_virtual: Callable[[VirtualHardware], None] | None = None
-    """Is told before each job that runs on virtual GPUs."""
+    on_hardware: Callable[[Hardware], None] | None = None
+    """Is told before each job that runs on virtual or shared GPUs."""
     on_advice: Callable[[Finding], None] | None = None
     """Gets each of `Verdict.advice`. Without it, `tell` gets that of a job that passed."""
     on_observed: Callable[[Observed], None] | None = None

@@ -8,7 +8,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 from everyrank._rank.platform.devices import device_of
@@ -51,6 +51,21 @@ def lease(kind: str, candidates: Sequence[str], needed: int) -> Iterator[list[st
         with mine.mutex:
             mine.users.subtract(chosen)
             _release_unused(mine)
+
+
+@contextmanager
+def lease_for_ranks(
+    kind: str, candidates: Sequence[str], needed: int
+) -> Iterator[tuple[list[str], dict[str, str]]]:
+    """Also yields a variable that tells a rank, and what it starts, what is leased on its behalf."""
+    marker = f"EVERYRANK_LEASED_{kind.upper()}"
+    with ExitStack() as stack:
+        if inherited := os.environ.get(marker):
+            # Waiting here could be waiting for our own supervisor, which waits for us.
+            chosen = sorted(candidates, key=lambda name: name not in inherited.split(","))[:needed]
+        else:
+            chosen = stack.enter_context(lease(kind, candidates, needed))
+        yield chosen, {marker: ",".join(chosen)}
 
 
 def awaited(device: str) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
 
-from everyrank._core.model.virtual_hardware import VirtualHardware
+from everyrank._core.model.shared_hardware import inherited_hardware
 from everyrank._rank.platform import joining, numbering, throwaway, torch_build
 from everyrank._rank.platform.backends import GLOO, backend_of, listed_backend
 from everyrank._rank.platform.definitions import Device
@@ -34,8 +34,8 @@ def visibility(row: Device, env: Mapping[str, str]) -> dict[str, str]:
 def survey_device(name: str, env: Mapping[str, str] | None = None) -> Survey:
     if name == CPU.name:
         return Survey(1)
-    if name == "cuda" and (virtual := VirtualHardware.inherited(os.environ)):
-        return Survey(virtual.gpus)
+    if name == "cuda" and (hardware := inherited_hardware(os.environ)):
+        return Survey(hardware.gpus)
     return _survey_device(name, tuple(visibility(device_of(name), env or {}).items()))
 
 

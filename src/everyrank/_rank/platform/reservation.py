@@ -9,16 +9,13 @@ from dataclasses import dataclass
 
 from everyrank._core.model.errors import WorldSkipped
 from everyrank._core.model.spec import WorldSpec
-from everyrank._rank.platform import numbering
+from everyrank._rank.platform import numbering, shared_gpus
 from everyrank._rank.platform.backends import backend_of
 from everyrank._rank.platform.devices import CPU, device_of
-from everyrank._rank.platform.leases import lease
+from everyrank._rank.platform.leases import lease_for_ranks
 from everyrank._rank.platform.needs import device_count, missing
 from everyrank._rank.platform.network import loopback_defaults
 from everyrank._rank.platform.probes import survey_device, visibility
-
-# Tells a rank, and what it starts, which devices are already leased on its behalf.
-_LEASED = "EVERYRANK_LEASED_{}"
 
 
 @dataclass(frozen=True)
@@ -40,8 +37,12 @@ def reserve(spec: WorldSpec, *, loopback: bool = True) -> Iterator[Reservation]:
         env["ACCELERATE_USE_CPU"] = os.environ.get("ACCELERATE_USE_CPU", "true")
     indices: tuple[int | None, ...] = (None,) * spec.size
     with ExitStack() as stack:
-        if spec.device == "cuda" and spec.virtual is not None:
-            # Each world has virtual GPUs of its own, so there is nothing to lease.
+        if spec.shared is not None:
+            env.update(
+                stack.enter_context(shared_gpus.held(spec.shared, nodes=spec.nodes, loopback=loopback))
+            )
+        if spec.device == "cuda" and spec.hardware is not None:
+            # Each world has all of these to itself.
             if not spec.script:
                 indices = tuple(rank % spec.local_size % device_count(spec) for rank in range(spec.size))
         elif spec.device != CPU.name:
@@ -62,15 +63,7 @@ def _devices(spec: WorldSpec) -> Iterator[Reservation]:
     entries = numbering.entries(row, count, variables)
     names = [numbering.identity(row, entry, variables) for entry in entries or map(str, range(count))]
     needed = min(spec.size, count)
-    marker = _LEASED.format(row.torch_type.upper())
-
-    with ExitStack() as stack:
-        if inherited := os.environ.get(marker):
-            # Waiting here could be waiting for our own supervisor, which waits for us.
-            chosen = sorted(names, key=lambda name: name not in inherited.split(","))[:needed]
-        else:
-            chosen = stack.enter_context(lease(row.torch_type, names, needed))
-        env = {marker: ",".join(chosen)}
+    with lease_for_ranks(row.torch_type, names, needed) as (chosen, env):
         seen = [names.index(name) for name in chosen]
         if row.visible and entries and not spec.env.keys() & set(row.visible):
             # Then `cuda:{LOCAL_RANK}` is the rank's own device, as it is under torchrun.

@@ -36,7 +36,8 @@ class RunnerConfig:
     devices: int | None = None
     """None on a CPU runner that takes worlds of any size."""
     virtual_gpus: int = 0
-    """With these, `device` is cuda and `devices` is their number."""
+    shared_gpus: int = 0
+    """With either, `device` is cuda and `devices` is their number."""
     backends: tuple[str, ...] = ()
     """Empty for the device's own backend and gloo."""
     cost: float = 1
@@ -50,6 +51,11 @@ class RunnerConfig:
     interpreter: str = "python"
     image: str = ""
     resource_class: str = ""
+
+    @property
+    def devices_key(self) -> str:
+        """The key that has said how many it has."""
+        return "virtual_gpus" if self.virtual_gpus else "shared_gpus" if self.shared_gpus else "devices"
 
     @property
     def default_device(self) -> str:
@@ -127,6 +133,7 @@ _RUNNER = {
     "device": _text('a type of device, such as "cuda"', r"(?!auto$)[a-z][a-z0-9_]*"),
     "devices": _count(4096),
     "virtual_gpus": _count(MOST_GPUS),
+    "shared_gpus": _count(MOST_GPUS),
     "backends": _texts(_text('a backend, such as "gloo"', r"[a-z][a-z0-9_:,-]*"), at_least=1),
     "cost": _POSITIVE,
     "always": _ValueType("true or false", lambda value: isinstance(value, bool)),
@@ -136,6 +143,11 @@ _RUNNER = {
     "resource_class": _LINE,
     **_SHARED,
 }
+_GIVEN_GPUS: dict[str, dict[str, Any]] = {
+    "virtual_gpus": {"name": "virtual-gpus", "label": RunnerConfig.label, "cost": 2},
+    "shared_gpus": {"name": "shared-gpus", "cost": 10},
+}
+"""The keys that give a runner GPUs, each with the defaults that it brings."""
 _PROJECT = {
     "runners": _ValueType(
         "one or more [[tool.everyrank.ci.runners]] tables",
@@ -204,13 +216,15 @@ def _runner(table: Mapping[str, Any], shared: Mapping[str, Any], number: int) ->
     values["env"] = {**shared.get("env", {}), **values.get("env", {})}
     if "shards" in values and "minutes" in values:
         raise UsageError(f"{where} has both `shards` and `minutes`. Keep one.")
-    if gpus := values.get("virtual_gpus"):
-        if "devices" in values or values.get("device", "cuda") != "cuda":
-            raise UsageError(
-                f"{where} has `virtual_gpus`, which are its devices. Remove `device` and `devices`."
-            )
-        values = {"name": "virtual-gpus", "label": RunnerConfig.label, "cost": 2, **values}
-        values |= {"device": "cuda", "devices": gpus}
+    if "virtual_gpus" in values and "shared_gpus" in values:
+        raise UsageError(f"{where} has both `virtual_gpus` and `shared_gpus`. Keep one.")
+    for key, defaults in _GIVEN_GPUS.items():
+        if key in values:
+            if "devices" in values or values.get("device", "cuda") != "cuda":
+                raise UsageError(
+                    f"{where} has `{key}`, which are its devices. Remove `device` and `devices`."
+                )
+            values = {**defaults, **values, "device": "cuda", "devices": values[key]}
     device = values.get("device", "cpu")
     if device != "cpu":
         if "devices" not in values:

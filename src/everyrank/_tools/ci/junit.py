@@ -20,7 +20,7 @@ from defusedxml import DefusedXmlException
 from defusedxml.ElementTree import fromstring
 from junitparser.junitparser import FinalResult
 
-from everyrank._core.model.variables import VIRTUAL_PROPERTY
+from everyrank._core.model.variables import GPU_PROPERTIES
 from everyrank._tools.ci.causes import Cause, cause_of
 
 MAX_BYTES = 256 * 2**20
@@ -60,8 +60,8 @@ class JUnitResult:
     causes: list[Cause] = field(default_factory=list)
     skipped: bool = False
     seconds: float = 0.0
-    virtual: bool = False
-    """It had virtual GPUs."""
+    gpus: str = ""
+    """`virtual` or `shared`, if it had those."""
 
     @property
     def passed(self) -> bool:
@@ -248,7 +248,7 @@ def _results(
     results = {}
     for test, some in cases.items():
         result = results[test] = JUnitResult(1 + reruns.get(test, 0), seconds=_number(some[-1], "time"))
-        result.virtual = any(map(_had_virtual_gpus, some))
+        result.gpus = next(filter(None, map(_kind_of_gpus, some)), "")
         if test not in passed:
             result.causes = [cause for case in some for cause in _causes(case)]
             result.skipped = (
@@ -258,9 +258,10 @@ def _results(
     return results
 
 
-def _had_virtual_gpus(case: junitparser.TestCase) -> bool:
+def _kind_of_gpus(case: junitparser.TestCase) -> str:
     properties = case.child(junitparser.Properties)  # type: ignore[no-untyped-call]
-    return any(one.name == VIRTUAL_PROPERTY for one in properties or ())
+    names = [one.name for one in properties or ()]
+    return next((kind for kind, name in GPU_PROPERTIES.items() if name in names), "")
 
 
 def _failures(case: junitparser.TestCase) -> list[FinalResult]:

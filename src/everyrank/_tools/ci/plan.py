@@ -43,6 +43,8 @@ class Demand:
     """What is wrong with the marker on this machine, such as a device whose package is not installed."""
     virtual: bool = False
     """It brings virtual GPUs of its own."""
+    shared: bool = False
+    """It makes shared GPUs of one real card."""
 
     def __str__(self) -> str:
         ranks = "a rank on each device" if self.size == "all" else f"a world of {self.size}"
@@ -83,6 +85,8 @@ def obstacle(runner: RunnerConfig, demand: Demand, device_of: DeviceOf) -> str:
     """Why the runner cannot run such a test; empty if it can."""
     if demand.fault:
         return demand.fault
+    if (demand.virtual and runner.shared_gpus) or (demand.shared and runner.virtual_gpus):
+        return f"has `{runner.devices_key}`, and a node has only one kind"
     kind, own = _facts(runner, device_of)
     device = runner.device if demand.device in ("", "auto") else demand.device
     if not demand.device and demand.backend in ("", "gloo"):
@@ -104,7 +108,7 @@ def obstacle(runner: RunnerConfig, demand: Demand, device_of: DeviceOf) -> str:
     size = 2 if demand.size == "all" else demand.size
     limited = runner.device == "cpu" or not (device == "cpu" or demand.share_devices)
     if limited and runner.devices is not None and size > runner.devices:
-        return f"has `{'virtual_gpus' if runner.virtual_gpus else 'devices'} = {runner.devices}`"
+        return f"has `{runner.devices_key} = {runner.devices}`"
     return ""
 
 
@@ -134,10 +138,10 @@ def assign(config: Config, tests: Tests, device_of: DeviceOf) -> tuple[dict[str,
             jobs[job_name(config.by_cost[0], False)] += ids
             continue
         able = [runner for runner in config.by_cost if not obstacle(runner, demand, device_of)]
-        real = [runner for runner in able if not runner.virtual_gpus]
-        virtual = [runner for runner in able if runner.virtual_gpus]
-        # A pass on virtual GPUs is no pass on real ones, so it never takes their place.
-        chosen = real[:1] + (virtual[:1] if not real or real[0].device != "cpu" else [])
+        cheapest = {runner.devices_key: runner for runner in reversed(able)}
+        real = cheapest.get("devices")
+        # A pass on virtual or shared GPUs is no pass on several cards, so it never takes their place.
+        chosen = [real] if real and real.device == "cpu" else list(cheapest.values())
         for runner in able:
             if runner in chosen or runner.always:
                 jobs[job_name(runner, True)] += ids
@@ -199,7 +203,7 @@ def to_json(plan: JobPlan) -> dict[str, Any]:
             "runner": job.runner.name,
             "label": job.runner.label,
             "device": job.runner.device,
-            **({"virtual_gpus": job.runner.virtual_gpus} if job.runner.virtual_gpus else {}),
+            **({key: job.runner.devices} if (key := job.runner.devices_key) != "devices" else {}),
             "distributed": job.distributed,
             "shards": [{"seconds": round(shard.seconds, 3), "tests": shard.tests} for shard in job.shards],
         }

@@ -46,6 +46,8 @@ def test_command(config: Config, job: PlannedJob, shard: str) -> str:
     ]
     if job.runner.virtual_gpus:
         words.append(f"--ranks-virtual-gpus={job.runner.virtual_gpus}")
+    if job.runner.shared_gpus:
+        words.append(f"--ranks-shared-gpus={job.runner.shared_gpus}")
     if job.distributed:
         words.append(f"--ranks-hash-seeds=2 --ranks-trace={TRACES}")
         if job.runner.default_device != "cpu":

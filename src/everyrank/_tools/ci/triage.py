@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from everyrank._core.model.errors import UsageError
+from everyrank._core.model.variables import NOT_WITH
 from everyrank._tools.ci.causes import Cause
 from everyrank._tools.ci.history import PASSED, RERUN, Flip, Flips, record
 from everyrank._tools.ci.junit import JUnitResult, JUnitRun
@@ -63,7 +64,7 @@ class _TestRuns:
 
 _RunsByTest = dict[tuple[str, str], _TestRuns]
 
-_VIRTUAL = "(virtual GPUs)"
+_SUFFIXES = {kind: f"({kind} GPUs)" for kind in NOT_WITH}
 """Ends the name of the job. As another job's, such results excuse nothing that happens on real GPUs."""
 
 
@@ -87,7 +88,7 @@ def triage(
     for job, test in sorted(key for key, seen in now.items() if seen.failed or seen.passed_on_rerun):
         seen = now[job, test]
         # Results from before the jobs had names still serve as a base.
-        unnamed = _VIRTUAL if job.endswith(_VIRTUAL) else ""
+        unnamed = next(filter(job.endswith, _SUFFIXES.values()), "")
         on_base = before.get((job, test)) or before.get((unnamed, test)) or _TestRuns()
         kind, why = _judge(seen, on_base, flips.get((job, test), []), commit)
         failures.append(Failure(kind, job, test, next(iter(seen.causes), None), why))
@@ -100,7 +101,7 @@ def _gather(runs: Sequence[JUnitRun]) -> _RunsByTest:
     records: _RunsByTest = defaultdict(_TestRuns)
     for run in runs:
         for test, result in run.results.items():
-            seen = records[f"{run.job} {_VIRTUAL}".lstrip() if result.virtual else run.job, test]
+            seen = records[f"{run.job} {_SUFFIXES[result.gpus]}".lstrip() if result.gpus else run.job, test]
             if result.causes:
                 seen.failed.append((run, result))
             elif result.passed:
@@ -181,8 +182,11 @@ def _remarks(runs: Sequence[JUnitRun], base: Sequence[JUnitRun]) -> list[str]:
     ]
     if files := sorted({file for run in runs for file in run.skipped_files}):
         notes.append(f"Skipped whole, at collection: {_some(files)}.")
-    if virtual := {test for run in runs for test, one in run.results.items() if one.virtual and one.passed}:
-        notes.append(f"Passed with virtual GPUs, not with real ones: {_some(sorted(virtual))}.")
+    for kind, instead in NOT_WITH.items():
+        if passed := {
+            test for run in runs for test, one in run.results.items() if one.gpus == kind and one.passed
+        }:
+            notes.append(f"Passed with {kind} GPUs, not with {instead}: {_some(sorted(passed))}.")
     now = {test for run in runs for test in run.results}
     if gone := sorted({test for run in base for test in run.results} - now):
         notes.append(f"In the base, but not in these results: {_some(gone)}.")

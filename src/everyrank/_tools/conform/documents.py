@@ -37,7 +37,7 @@ class ConformanceRun:
         sizes = ", ".join(map(str, self.sizes))
         real = traits_of(spec.engine).real_backends
         backend = spec.backend + which if real else f"the {spec.engine} engine's backend"
-        return f"{backend} on {spec.device}, torch {self.torch}, ranks {sizes}"
+        return f"{backend} on {spec.shared or spec.device}, torch {self.torch}, ranks {sizes}"
 
 
 def as_json(run: ConformanceRun) -> str:
@@ -53,6 +53,7 @@ def as_json(run: ConformanceRun) -> str:
         "implementation": run.implementation,
         "engine": run.target.spec.engine,
         "device": run.target.spec.device,
+        **({"shared_gpus": shared.gpus} if (shared := run.target.spec.shared) else {}),
         "torch": run.torch,
         "ranks": list(run.sizes),
         "seconds": round(run.seconds, 1),

@@ -37,6 +37,7 @@ class Target:
             "device": self.spec.device,
             "timeout": self.limit != LIMIT and self.limit,
             "share_devices": self.spec.share_devices,
+            "shared_gpus": self.spec.shared and self.spec.shared.gpus,
             "engine": self.spec.engine,
             "imports": list(self.imports),
         }

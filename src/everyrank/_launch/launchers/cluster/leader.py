@@ -64,7 +64,7 @@ class Cluster:
         if at == 0:
             return getattr(layout, question)(spec)
         key = repr(
-            (at, question, spec.size, spec.device, spec.backend, spec.share_devices, spec.env, spec.virtual)
+            (at, question, spec.size, spec.device, spec.backend, spec.share_devices, spec.env, spec.hardware)
         )
         if key not in self._known:
             self._known[key] = self._nodes[at - 1].ask(question, spec).result()
