@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import everyrank
-from everyrank._rank.platform import leases, locks
+from everyrank._rank.platform import device_of, leases, locks
 from everyrank._rank.platform.leases import lease
 from everyrank._rank.platform.locks import try_lock
 
@@ -162,6 +162,15 @@ def test_idle_ranks_give_their_devices_to_a_run_that_waits(install, holder):
     assert rank_pid() == first and taken("cpu device 0")
     waiting = holder("0", "cpu")
     assert waiting.ask(1).got() == "0" and not psutil.pid_exists(first[0])
+
+
+def test_what_an_ancestor_has_leased_is_not_ours_to_give(acme, monkeypatch):
+    kind = device_of("acme").torch_type
+    release = try_lock(f"{kind} queue 0")
+    assert leases.awaited("acme")
+    monkeypatch.setenv(f"EVERYRANK_LEASED_{kind.upper()}", "0")
+    assert not leases.awaited("acme")
+    release()
 
 
 def test_an_interrupted_wait_keeps_nothing(kind, monkeypatch):

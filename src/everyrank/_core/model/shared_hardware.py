@@ -25,7 +25,8 @@ class SharedHardware(NamedTuple):
         return cls(OPTIONS["shared_gpus"].kind.check(SHARED_GPUS, int(text) if text.isdecimal() else text))
 
     def __str__(self) -> str:
-        return f"{'1 shared GPU' if self.gpus == 1 else f'{self.gpus} shared GPUs'} of one real card"
+        gpus = "1 shared GPU" if self.gpus == 1 else f"{self.gpus} shared GPUs"
+        return f"{gpus} of one real card"
 
 
 Hardware = VirtualHardware | SharedHardware

@@ -58,7 +58,7 @@ def lease_for_ranks(
     kind: str, candidates: Sequence[str], needed: int
 ) -> Iterator[tuple[list[str], dict[str, str]]]:
     """Also yields a variable that tells a rank, and what it starts, what is leased on its behalf."""
-    marker = f"EVERYRANK_LEASED_{kind.upper()}"
+    marker = _marker(kind)
     with ExitStack() as stack:
         if inherited := os.environ.get(marker):
             # Waiting here could be waiting for our own supervisor, which waits for us.
@@ -70,7 +70,13 @@ def lease_for_ranks(
 
 def awaited(device: str) -> bool:
     """Whether a process is waiting for devices of this kind, so that idle ranks should give theirs up."""
-    return device != "cpu" and _has_queue(device_of(device).torch_type)
+    kind = device_of(device).torch_type
+    # What was leased on this process's behalf is not its to give.
+    return device != "cpu" and not os.environ.get(_marker(kind)) and _has_queue(kind)
+
+
+def _marker(kind: str) -> str:
+    return f"EVERYRANK_LEASED_{kind.upper()}"
 
 
 def _has_queue(kind: str) -> bool:
