@@ -306,7 +306,7 @@ def test_with_no_reporter_a_warning_is_pythons():
         (lambda x: torch.nested.nested_tensor([x]) + 1, "aten::"),
         (lambda x: torch.cuda.jiterator._create_jit_fn(KERNEL)(x), "jiterator"),
         (lambda x: torch.multiprocessing.reductions.reduce_tensor(x), "Sharing a CUDA tensor"),
-        (lambda x: torch.cuda.utilization(), "NVML"),
+        (lambda x: torch.cuda.tunable.get_results(), "_cuda_tunableop_get_results"),
         (lambda x: torch.cuda.nccl.all_reduce([x]), "torch.cuda.nccl.all_reduce"),
         (lambda x: torch.cuda.tunable.enable(), "TunableOp"),
     ],

@@ -53,3 +53,26 @@ def test_a_nan_that_is_only_overwritten_is_none(world):
     x = torch.tensor([torch.nan if world.rank else 1], dtype=torch.float32, device="cuda")
     dist.broadcast(x, 0)
     assert x.item() == 1
+
+
+@pytest.mark.ranks(2, virtual_gpus=2)
+def test_dcps_stager_registers_shared_memory():
+    staging = pytest.importorskip("torch.distributed.checkpoint.staging")
+    if not hasattr(staging, "DefaultStager"):
+        pytest.skip("this torch has no DefaultStager")
+    stager = staging.DefaultStager()
+    state = {"w": torch.arange(4.0, device="cuda")}
+    torch.cuda.synchronize()
+    staged = stager.stage(state).result()["w"]
+    assert staged.tolist() == [0, 1, 2, 3] and staged.is_pinned() and staged.is_shared()
+    stager.close()
+
+
+@pytest.mark.ranks(1, virtual_gpus=2)
+def test_registering_twice_is_an_error():
+    cudart, x = torch.cuda.cudart(), torch.zeros(1024)
+    torch.cuda.check_error(cudart.cudaHostRegister(x.data_ptr(), x.nbytes, 0))
+    with pytest.raises(torch.cuda.CudaError, match="already mapped"):
+        torch.cuda.check_error(cudart.cudaHostRegister(x.data_ptr(), x.nbytes, 0))
+    assert x.is_pinned()
+    assert [int(cudart.cudaHostUnregister(x.data_ptr())) for _ in range(2)] == [0, 713] and not x.is_pinned()

@@ -42,7 +42,6 @@ DIFFERENT = {
     "generator_relations: randn_prefix",
     "interchange: quantize",
     "memory_figures: aligned_512",
-    "pinned_memory: host_register",
     "pinned_source_is_read_late: zero_dim",
     "recurrent_modules: storages",
     "stream_pool: external_equal",

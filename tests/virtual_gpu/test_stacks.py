@@ -30,3 +30,12 @@ def test_triton(tmp_path):
 
 def test_inductor(tmp_path):
     run_programs(tmp_path, "inductor_programs.py", VirtualHardware(2, compiler="inductor"))
+
+
+@needs_libraries
+def test_libraries(tmp_path):
+    run_programs(tmp_path, "library_programs.py", VirtualHardware(2), LIBRARIES)
+
+
+def test_torchs_interface(tmp_path):
+    run_programs(tmp_path, "interface_programs.py", VirtualHardware(1))

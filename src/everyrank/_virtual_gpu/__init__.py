@@ -13,7 +13,7 @@ from everyrank._core.model.errors import UsageError
 from everyrank._core.model.variables import VIRTUAL_GPUS
 from everyrank._core.model.virtual_hardware import VirtualHardware
 from everyrank._core.system import start_hook
-from everyrank._virtual_gpu import build
+from everyrank._virtual_gpu import build, management
 from everyrank._virtual_gpu.reporting import set_reporter
 
 __all__ = ["begin_rank", "build", "child_environment", "install", "installed", "set_reporter", "unobserved"]
@@ -52,10 +52,12 @@ def begin_rank(*hardware: object) -> None:
         attention,
         compiling,
         cuda_rules,
+        cudart,
         extensions,
         graphs,
         kernel_rules,
         kernels,
+        libraries,
         memory_counts,
         nccl,
         operators,
@@ -65,6 +67,7 @@ def begin_rank(*hardware: object) -> None:
         runtime,
         triton_kernels,
     )
+    from everyrank._virtual_gpu.management import nvml
 
     if _hardware is None:
         if torch.version.hip or torch.cuda.is_initialized():
@@ -87,6 +90,9 @@ def begin_rank(*hardware: object) -> None:
             placement,
             nccl,
             triton_kernels,
+            cudart,
+            nvml,
+            libraries,
         ):
             part.install()
     _hardware = wanted
@@ -117,7 +123,7 @@ def unobserved() -> Iterator[None]:
 
 def child_environment(hardware: VirtualHardware, environ: Mapping[str, str] = os.environ) -> dict[str, str]:
     """What to add to `environ`, so that each Python started with it has these GPUs once it imports torch."""
-    added = hardware.variables() | start_hook.variables(environ)
+    added = hardware.variables() | start_hook.variables(environ) | management.variables(environ)
     if "CUDA_VISIBLE_DEVICES" in environ and environ.get(VIRTUAL_GPUS) != added[VIRTUAL_GPUS]:
         # It chose among other GPUs than these.
         added["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(hardware.gpus)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from types import BuiltinFunctionType
 from typing import Any, NoReturn
 
 import torch
@@ -15,7 +16,6 @@ from everyrank._core.system.patching import wrap
 def install() -> None:
     cuda: Any = torch.cuda
     cuda.MemPool.__init__ = refusing("torch.cuda.MemPool")
-    cuda._get_pynvml_handler = refusing("A reading from NVML, such as utilization() or temperature(),")
     storage: Any = torch.UntypedStorage
     storage._share_cuda_ = refusing("Sharing a CUDA tensor with another process")
     vars(torch._C).update(
@@ -40,9 +40,24 @@ def install() -> None:
         "reduce_scatter",
     ):
         setattr(torch._C, f"_nccl_{name}", refusing(f"torch.cuda.nccl.{name}"))
+    # What a CUDA build has left would call the driver. Without it, both builds answer alike.
+    for name, member in list(vars(torch._C).items()):
+        if name.startswith("_cuda_") and isinstance(member, BuiltinFunctionType):
+            delattr(torch._C, name)
+    vars(torch._C).update(__getattr__=_missing)
     wrap(torch.autograd.profiler.profile, "__init__", _profile_the_host)
     for method in ("send", "recv", "recv_anysource"):
         wrap(torch.distributed.ProcessGroup, method, functools.partial(_refuse_on_gloo, method))
+
+
+class _Unserved(AttributeError, NotImplementedError):
+    """To ``hasattr`` it is a function that this build of torch lacks."""
+
+
+def _missing(name: str) -> NoReturn:
+    if name.startswith("_cuda_"):
+        raise _Unserved(f"torch._C.{name} cannot run on a virtual GPU.")
+    raise AttributeError(f"module 'torch._C' has no attribute {name!r}")
 
 
 def refusing(what: str) -> Callable[..., NoReturn]:

@@ -9,7 +9,6 @@ import ctypes
 import logging
 import sys
 import types
-import uuid
 import zlib
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +17,7 @@ import torch
 
 from everyrank._core.model.virtual_hardware import VirtualHardware
 from everyrank._virtual_gpu import data_parallel, native, placement, streams
+from everyrank._virtual_gpu.management import identity
 from everyrank._virtual_gpu.properties import DeviceProperties
 
 # A CPU build has None, which libraries that find a GPU do not expect.
@@ -49,6 +49,12 @@ def hardware() -> VirtualHardware:
     return _node.hardware
 
 
+def reserved(physical: int) -> int:
+    """The bytes that this process holds on one of the node's GPUs."""
+    in_use = _cuda.is_initialized() and physical in _visible()
+    return int(_cuda.memory_reserved(_visible().index(physical))) if in_use else 0
+
+
 def reset(wanted: VirtualHardware) -> None:
     _node.hardware, _node.visible = wanted, None
     native.library().everyrank_reset(len(_visible()), wanted.capacity)
@@ -78,6 +84,7 @@ def install() -> None:
         _cuda_getCompiledVersion=_compiled_version,
         _cuda_canDeviceAccessPeer=lambda one, other: one != other,
         _cuda_hasPrimaryContext=lambda index: _cuda.is_initialized(),
+        _cuda_cudaCachingAllocator_is_enabled=lambda: True,
         # There is no memory shared between processes.
         _cuda_ipc_collect=lambda: None,
         _accelerator_deviceCount=lambda: len(_visible()),
@@ -96,7 +103,7 @@ def install() -> None:
         _device_count_nvml=lambda: len(_visible()),
         _get_device_properties=_properties,
         _CudaDeviceProperties=DeviceProperties,
-        _cudart=_Cudart(),
+        _raw_device_uuid_nvml=lambda: [f"GPU-{identity(index)}" for index in range(_node.hardware.gpus)],
     )
     # There is no cuFFT, and so no plan to cache.
     plans: Any = torch.backends.cuda.cuFFTPlanCache
@@ -132,15 +139,11 @@ def _visible() -> list[int]:
     visible, count = [], _node.hardware.gpus
     for entry in _cuda._parse_visible_devices():
         if isinstance(entry, str):
-            entry = next((i for i in range(count) if f"GPU-{_uuid(i)}".startswith(entry)), count)
+            entry = next((i for i in range(count) if f"GPU-{identity(i)}".startswith(entry)), count)
         if entry >= count:
             break
         visible.append(entry)
     return visible
-
-
-def _uuid(physical: int) -> uuid.UUID:
-    return uuid.uuid5(uuid.NAMESPACE_OID, f"everyrank virtual GPU {physical}")
 
 
 def _start_driver() -> int:
@@ -210,22 +213,7 @@ def _hash_tensors(tensors: list[torch.Tensor]) -> int:
 
 
 def _properties(index: int) -> DeviceProperties:
-    return DeviceProperties(_node.hardware, physical_index(index), _uuid(physical_index(index)))
-
-
-class _Cudart:
-    cudaError = types.SimpleNamespace(success=0)
-
-    def cudaMemGetInfo(self, index: int) -> tuple[int, int]:
-        return _node.hardware.capacity - _cuda.memory_reserved(index), _node.hardware.capacity
-
-    def cudaProfilerStart(self) -> int:
-        return 0
-
-    cudaProfilerStop = cudaProfilerStart
-
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f"torch.cuda.cudart().{name} cannot run on a virtual GPU.")
+    return DeviceProperties(_node.hardware, physical_index(index), identity(physical_index(index)))
 
 
 def _make_tensor_types() -> None:

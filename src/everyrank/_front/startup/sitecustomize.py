@@ -76,6 +76,9 @@ def _start():
         return
     patching = _load("patching", "_core/system/patching.py")
     patching.when_imported("torch", _after_torch)
+    if os.environ.get("EVERYRANK_VIRTUAL_GPUS"):
+        # NVML is served with the rest, also to a program that would not import torch.
+        patching.when_imported("pynvml", lambda pynvml: __import__("torch"))
     _run_hidden()
     if _MONITOR:
         proxy = _load("proxy", _PROXY)
