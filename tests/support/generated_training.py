@@ -387,7 +387,9 @@ class _Run:
     def _clip(self):
         program = self.program
         gradients = [tensor.grad for tensor in self.trained if tensor.grad is not None]
-        self._watch(gradient=gradients[0])
+        # gloo's thread lets go of a tensor that it has reduced in its own time.
+        if program.wrapper != "by_hand":
+            self._watch(gradient=gradients[0])
         split = program.wrapper in ("fsdp1", "pipeline") or program.optimizer == "flat_sharded"
         if program.clipping == "norm" and program.wrapper == "fsdp1":
             return self.model.clip_grad_norm_(MOST_NORM).item()

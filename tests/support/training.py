@@ -14,7 +14,22 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, random_split
 
+import everyrank
+
 BUGS, CORRECT = {}, {}
+
+
+def findings(program, *args, size=2, **keywords):
+    try:
+        everyrank.run(program, size, args=args, check="all", **keywords)
+    except everyrank.RankFailedError as error:
+        assert error.findings, error
+        return error.findings
+    return ()
+
+
+def codes(program, *args, **keywords):
+    return [finding.code for finding in findings(program, *args, **keywords)]
 
 
 def wrong(code, *phrases, size=2, **keywords):
@@ -198,6 +213,173 @@ def weights_loaded_on_one_rank(world, folder, bug):
         optimizer.step()  # <-
 
 
+@wrong("replicas-drift", "Rank 0 took 4 steps, rank 1 took 0 steps")
+def only_rank_0_steps(world, folder, bug):
+    optimizer = sgd(model := DDP(mlp()))
+    for x, y in batches(world.rank):
+        F.mse_loss(model(x), y).backward()
+        if world.rank == 0 or not bug:
+            optimizer.step()  # <-
+
+
+@wrong("replicas-drift", "The learning rate differed")
+def learning_rate_that_parts_between_observed_steps(world, folder, bug):
+    optimizer = sgd(model := DDP(mlp()))
+    for step, (x, y) in enumerate((batches(world.rank) * 2)[:7]):
+        optimizer.param_groups[0]["lr"] = 0.01 if bug and step == 5 and world.rank else 0.05
+        F.mse_loss(model(x), y).backward()
+        optimizer.step()  # <-
+
+
+@wrong("replicas-drift", "went round DDP")
+def few_rows_of_a_large_embedding(world, folder, bug):
+    optimizer = sgd(model := DDP(nn.Embedding(5000, 64)))
+    for step in range(3):
+        rows = torch.tensor([7 + 2 * step + world.rank])
+        update(optimizer, (model.module if bug else model)(rows).sum())  # <-
+
+
+@wrong("replicas-drift", "never reduced")
+def gradients_averaged_after_the_step(world, folder, bug):
+    torch.manual_seed(0)
+    optimizer = sgd(model := mlp())
+    for x, y in batches(world.rank):
+        optimizer.zero_grad()
+        F.mse_loss(model(x), y).backward()
+        average([] if bug else [weight.grad for weight in model.parameters()])
+        optimizer.step()  # <-
+        average([weight.grad for weight in model.parameters()])
+
+
+@wrong("replicas-drift", "never reduced")
+def drift_that_a_broadcast_hides_for_a_while(world, folder, bug):
+    optimizer = sgd(model := DDP(mlp()))
+    for step, (x, y) in enumerate(batches(world.rank)):
+        for weight in model.parameters() if step == 2 else ():
+            dist.broadcast(weight.data, 0)
+        update(optimizer, F.mse_loss((model.module if bug else model)(x), y))  # <-
+
+
+def descend(model, loss):
+    model.zero_grad()
+    loss.backward()
+    for weight in model.parameters():
+        weight.data -= 0.05 * weight.grad
+
+
+@wrong("replicas-drift", "No optimizer steps them")
+def updates_by_hand_that_go_round_ddp(world, folder, bug):
+    model = DDP(mlp())
+    for x, y in batches(world.rank):
+        descend(model, F.mse_loss((model.module if bug else model)(x), y))  # <-
+
+
+@wrong("same-batches")
+def updates_by_hand_on_the_same_batches(world, folder, bug):
+    model = DDP(mlp())
+    for x, y in batches(0 if bug else world.rank):
+        descend(model, F.mse_loss(model(x), y))  # <-
+
+
+@wrong("same-batches", "does not use that sampler")
+def sampler_that_the_loader_is_not_given(world, folder, bug):
+    sampler = DistributedSampler(data := table())  # <-
+    train(DDP(mlp()), DataLoader(data, 4, sampler=None if bug else sampler))
+
+
+@wrong("same-batches", "The DistributedSampler gives them one shard")
+def sampler_told_one_rank(world, folder, bug):
+    sampler = DistributedSampler(data := table(), 2, 0 if bug else world.rank)  # <-
+    train(DDP(mlp()), DataLoader(data, 4, sampler=sampler))
+
+
+@wrong("same-batches")
+def same_batches_with_masks_of_their_own(world, folder, bug):
+    optimizer = sgd(model := DDP(mlp(nn.Dropout(0.5))))
+    for x, y in batches(0 if bug else world.rank):
+        update(optimizer, F.mse_loss(model(x), y))  # <-
+
+
+@wrong("same-randomness", "the seed is set")
+def one_seed_for_all(world, folder, bug):
+    torch.manual_seed(0 if bug else world.rank)  # <-
+    train(DDP(mlp(nn.Dropout(0.5))), batches(world.rank))
+
+
+@wrong("shuffle-repeats", "the sampler is made")
+def set_epoch_forgotten_with_workers_that_end(world, folder, bug):
+    optimizer, data = sgd(model := DDP(mlp())), table()
+    sampler = DistributedSampler(data)  # <-
+    loader = DataLoader(data, 4, sampler=sampler, num_workers=1)
+    for epoch in range(2):
+        sampler.set_epoch(0 if bug else epoch)
+        train(model, loader, optimizer)
+
+
+@wrong("not-finite", "The loss is not finite on rank 1, first in step 3", "The weights are finite")
+def a_loss_that_is_not_finite(world, folder, bug):
+    optimizer = sgd(model := DDP(mlp()))
+    for step, (x, y) in enumerate(batches(world.rank), 1):
+        F.mse_loss(model(x), y / (not (bug and step == 3 and world.rank))).backward()  # <-
+        optimizer.step()
+
+
+class Root(nn.Linear):
+    """Its output is finite, and where `scale` is zero its gradient is not."""
+
+    scale = 1.0
+
+    def forward(self, x):
+        return (super().forward(x).square() * self.scale).sqrt()
+
+
+@wrong("not-finite", "The gradient of 1.bias is not finite on ranks 0-1, first in step 37")
+def a_gradient_that_is_not_finite_and_is_clipped(world, folder, bug):
+    root = Root(8, 8)  # <-
+    optimizer = sgd(model := DDP(mlp(root)))
+    for step, (x, y) in enumerate(batches(world.rank) * 10, 1):
+        root.scale = 0.0 if bug and step == 37 else 1.0
+        optimizer.zero_grad()
+        F.mse_loss(model(x), y).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+
+
+@wrong("not-finite", "The weight 1.weight is not finite on ranks 0-1, first before step 1")
+def a_weight_that_is_never_initialised(world, folder, bug):
+    norm = nn.LayerNorm(8)  # <-
+    nn.init.constant_(norm.weight, torch.nan if bug else 1.0)
+    train(DDP(mlp(norm)), batches(world.rank))
+
+
+@wrong("not-finite", "The weight", "first by the end")
+def a_last_step_that_overflows(world, folder, bug):
+    model = DDP(nn.Linear(4, 1))  # <-
+    train(model, batches(world.rank)[:1], torch.optim.SGD(model.parameters(), lr=torch.inf if bug else 0.1))
+
+
+def save_distributed(state, folder, later=False):
+    import torch.distributed.checkpoint as dcp
+
+    return (
+        dcp.async_save(state, checkpoint_id=folder).result()
+        if later
+        else dcp.save(state, checkpoint_id=folder)
+    )
+
+
+@wrong("checkpoint-key-differs", "data.position differs", 'ignore="checkpoint-key-differs:data.position"')
+def a_position_for_each_rank_under_one_key(world, folder, bug):
+    data = {"position" if bug else f"position{world.rank}": world.rank, "rows": [1, 2]}
+    save_distributed({"model": DDP(mlp()).state_dict(), "data": data}, folder)  # <-
+
+
+@wrong("checkpoint-key-differs", "generator differs")
+def generators_under_one_key_of_an_asynchronous_save(world, folder, bug):
+    key = "generator" if bug else f"generator{world.rank}"
+    save_distributed({key: torch.get_rng_state()}, folder, later=True)  # <-
+
+
 @wrong("same-batches", "ranks 0-1 train")
 def no_sampler_and_one_seed(world, folder, bug):
     torch.manual_seed(0)
@@ -301,6 +483,16 @@ def every_rank_saves_to_one_path(world, folder, bug):
     if bug or world.rank == 0:
         torch.save(torch.ones(1), folder / "last.pt")  # <-
     dist.barrier()
+
+
+def save(path):
+    torch.save(torch.ones(1), path)
+
+
+@wrong("file-race", "called from")
+def every_rank_calls_a_helper_that_saves(world, folder, bug):
+    if bug or world.rank == 0:
+        save(folder / "last.pt")  # <-
 
 
 @wrong("file-race", "Rank 1 reads vocabulary, which rank 0 writes")
@@ -554,3 +746,112 @@ def distributed_checkpoint(world, folder):
     state = DDP(mlp()).state_dict()
     dcp.save(state, checkpoint_id=folder)
     dcp.load(state, checkpoint_id=folder)
+
+
+@correct()
+def a_lock_file(world, folder):
+    import fcntl
+
+    with open(folder / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+
+
+@correct()
+def minibatch_indices_into_each_ranks_own_rollouts(world, folder):
+    x, y = table(seed=world.rank).tensors
+    train(DDP(mlp()), ((x[rows], y[rows]) for rows in DataLoader(range(32), 8, shuffle=True)))
+
+
+def inner_loops(world, rounds, fresh, by_hand):
+    torch.manual_seed(0)
+    fast = copy.deepcopy(model := mlp())
+    for _ in range(rounds):
+        fast = copy.deepcopy(model) if fresh else fast
+        fast.load_state_dict(model.state_dict())
+        for x, y in batches(world.rank) if by_hand else ():
+            descend(fast, F.mse_loss(fast(x), y))
+        train(fast, [] if by_hand else batches(world.rank))
+        for slow, quick in zip(model.parameters(), fast.parameters(), strict=True):
+            average([change := (quick - slow).detach()])
+            slow.data += change
+
+
+@correct()
+def inner_loops_on_fresh_copies(world, folder):
+    inner_loops(world, 3, fresh=True, by_hand=False)
+
+
+@correct()
+def inner_loops_by_hand_on_one_copy(world, folder):
+    inner_loops(world, 3, fresh=False, by_hand=True)
+
+
+@correct()
+def positions_that_are_embedded_first(world, folder):
+    positions, model = DDP(nn.Embedding(32, 4)), DDP(mlp())
+    optimizer = sgd(positions, model)
+    for length in range(4, 9):
+        update(optimizer, model(positions(torch.arange(length)) + torch.randn(length, 4)).square().mean())
+
+
+@correct()
+def data_that_enters_after_the_only_module(world, folder):
+    optimizer = sgd(positions := DDP(nn.Embedding(32, 4)))
+    for length in range(4, 9):
+        update(optimizer, F.mse_loss(positions(torch.arange(length)), torch.randn(length, 4)))
+
+
+@correct()
+def a_reference_that_every_rank_trains_on_all_the_data(world, folder):
+    reference = copy.deepcopy((model := DDP(mlp())).module)
+    optimizers = sgd(reference), sgd(model)
+    for x, y in batches(0, size=1):
+        losses = F.mse_loss(reference(x), y), F.mse_loss(model(x[world.rank :: 2]), y[world.rank :: 2])
+        for optimizer, loss in zip(optimizers, losses, strict=True):
+            update(optimizer, loss)
+
+
+@correct()
+def gradients_of_the_same_inputs_and_no_training(world, folder):
+    model = DDP(mlp())
+    for x, y in batches(0):
+        F.mse_loss(model(x), y).backward()
+
+
+def scaled(world, **options):
+    model, scaler = DDP(mlp()), torch.amp.GradScaler("cpu", init_scale=2.0**127, backoff_factor=2.0**-40)
+    optimizer = torch.optim.Adam(model.parameters(), **options)
+    for x, y in batches(world.rank):
+        optimizer.zero_grad()
+        scaler.scale(100 * F.mse_loss(model(x), y)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert scaler.get_scale() == 2.0**87
+
+
+@correct()
+def steps_that_a_scaler_skips(world, folder):
+    scaled(world)
+
+
+@correct()
+def steps_that_a_fused_optimizer_skips_for_its_scaler(world, folder):
+    scaled(world, fused=True)
+
+
+@correct()
+def a_step_that_the_program_skips_for_its_gradient(world, folder):
+    optimizer = sgd(model := DDP(mlp(root := Root(8, 8))))
+    for step, (x, y) in enumerate(batches(world.rank)):
+        root.scale = float(step != 1)
+        optimizer.zero_grad()
+        F.mse_loss(model(x), y).backward()
+        if nn.utils.clip_grad_norm_(model.parameters(), 1.0).isfinite():
+            optimizer.step()
+
+
+@correct()
+def a_cast_on_rank_0_after_the_training(world, folder):
+    train(model := DDP(mlp()), batches(world.rank))
+    if world.rank == 0:
+        model.half()

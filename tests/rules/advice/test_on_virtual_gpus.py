@@ -2,18 +2,11 @@
 
 import pytest
 import torch
-from support.training import DDP, F, batches, mlp, nn, sgd, update
-
-import everyrank
+from support.training import DDP, F, batches, findings, mlp, nn, sgd, update
 
 
 def codes(program, *args, **keywords):
-    try:
-        everyrank.run(program, 2, args=args, device="cuda", virtual_gpus=2, check="all", **keywords)
-    except everyrank.RankFailedError as error:
-        assert error.findings, error
-        return {finding.code for finding in error.findings}
-    return set()
+    return {one.code for one in findings(program, *args, device="cuda", virtual_gpus=2, **keywords)}
 
 
 def trains(world, bug):

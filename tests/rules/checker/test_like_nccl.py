@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from support.training import codes
 from torch.distributed import distributed_c10d as c10d
 
 import everyrank
@@ -29,7 +30,7 @@ class Queued(dist.Work):
         return True
 
 
-def like_nccl(*, connect=None, in_python=False):
+def like_nccl(*, connect=None, in_python=False, keeps_handles=True):
     """Waits return at once, tags are ignored, and a barrier waits inside its operator.
 
     With `connect`, the first call waits inside for every rank, and then for so many seconds.
@@ -46,10 +47,9 @@ def like_nccl(*, connect=None, in_python=False):
     def queued(work):
         done = torch.futures.Future()
         done.set_result([])
-        KEPT.extend(
-            [work, Queued() if in_python else torch._C._distributed_c10d._create_work_from_future(done)]
-        )
-        return KEPT[-1].boxed()
+        handle = Queued() if in_python else torch._C._distributed_c10d._create_work_from_future(done)
+        KEPT.extend([work, handle] if keeps_handles else [work])
+        return handle.boxed()
 
     def barrier(tensor, group, *_):
         work = backend(group).barrier(dist.BarrierOptions())
@@ -161,6 +161,97 @@ def test_a_wait_on_a_work_written_in_python_is_not_missed():
         dist.barrier()
 
     assert everyrank.run(program, 2, check="strict") == [None, None]
+
+
+def ones():
+    return torch.ones(4)
+
+
+def written_before_the_wait(world):
+    work = dist.all_reduce(x := ones(), async_op=True)
+    x.add_(1)
+    work.wait()
+
+
+def written_before_a_later_calls_wait(world):
+    first, second = dist.all_reduce(x := ones(), async_op=True), dist.all_reduce(ones(), async_op=True)
+    x.add_(1)
+    second.wait()
+    del first
+
+
+def written_after_a_later_calls_wait(world):
+    first = dist.all_reduce(x := ones(), async_op=True)
+    dist.all_reduce(ones(), async_op=True).wait()
+    x.add_(1)
+    first.wait()
+
+
+def written_after_the_device_was_synchronized(world):
+    torch._C._cuda_synchronize = lambda: None
+    work = dist.all_reduce(x := ones(), async_op=True)
+    torch._C._cuda_synchronize()
+    x.add_(1)
+    work.wait()
+
+
+def only_the_last_is_awaited(world):
+    for _ in range(3):
+        work = dist.all_reduce(ones(), async_op=True)
+    work.wait()
+
+
+def a_blocking_call_follows(world):
+    dist.all_reduce(ones(), async_op=True)
+    dist.all_reduce(ones())
+
+
+def only_the_first_is_awaited(world):
+    first = dist.all_reduce(ones(), async_op=True)
+    dist.all_reduce(ones(), async_op=True)
+    first.wait()
+
+
+def a_collective_follows_a_send(world):
+    dist.isend(ones(), 1) if world.rank == 0 else dist.recv(ones(), 0)
+    dist.all_reduce(ones())
+
+
+def tags_that_cross(world):
+    for tag in (1, 2):
+        dist.send(ones(), 1, tag=tag) if world.rank == 0 else None
+        dist.recv(ones(), 0, tag=3 - tag) if world.rank == 1 else None
+
+
+def tags_that_differ(world):
+    for tag in (1, 2):
+        dist.send(ones(), 1, tag=tag) if world.rank == 0 else dist.recv(ones(), 0)
+
+
+def on_nccl(world, program):
+    like_nccl(keeps_handles=False)
+    program(world)
+    for work in KEPT[1:]:
+        work.wait()
+
+
+@pytest.mark.parametrize(
+    ("program", "expected"),
+    [
+        (written_before_the_wait, ["written-in-flight"]),
+        (written_before_a_later_calls_wait, ["written-in-flight"]),
+        (written_after_a_later_calls_wait, []),
+        (written_after_the_device_was_synchronized, []),
+        (only_the_last_is_awaited, []),
+        (a_blocking_call_follows, []),
+        (only_the_first_is_awaited, ["never-awaited"]),
+        (a_collective_follows_a_send, ["never-awaited"]),
+        (tags_that_cross, ["tags-ignored"]),
+        (tags_that_differ, []),
+    ],
+)
+def test_what_a_wait_covers_and_what_tags_mean(program, expected):
+    assert codes(on_nccl, program) == expected
 
 
 def test_a_watchdog_that_ends_the_process_is_explained():

@@ -320,7 +320,10 @@ def test_a_flag_is_told_once_for_each_line_with_all_its_ranks():
     assert not ranks.matcher.flags
 
 
-@pytest.mark.parametrize(("backend", "codes"), [("gloo", []), ("nccl", ARGUMENT), ("nccl-lazy", ARGUMENT)])
+CROSSED = [*ARGUMENT, "tags-ignored"]
+
+
+@pytest.mark.parametrize(("backend", "codes"), [("gloo", []), ("nccl", CROSSED), ("nccl-lazy", CROSSED)])
 def test_messages_pair_by_tag_unless_the_backend_ignores_it(backend, codes):
     ranks = Ranks(2, backend)
     for tag in (1, 2):

@@ -26,8 +26,8 @@ uses("torch._C.DispatchKey", "torch.ops._c10d_functional.wait_tensor")
 
 def operator(namespace: str, name: str) -> Any:
     """A dispatcher operator, or None if this version of torch lacks it."""
-    packet = getattr(getattr(torch.ops, namespace), name, None)
-    return None if packet is None else packet.default
+    name, _, overload = name.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace), name, None), overload or "default", None)
 
 
 @uses("torch._ops.OpOverload._schema")

@@ -36,6 +36,14 @@ def write_count(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+@uses("torch._C._cuda_synchronize", "torch._C._accelerator_synchronizeDevice", optional=True)
+def device_waits() -> list[tuple[Any, str]]:
+    """The functions in which the host waits for all streams of a device."""
+    return [
+        (_C, name) for name in ("_cuda_synchronize", "_accelerator_synchronizeDevice") if hasattr(_C, name)
+    ]
+
+
 @uses("torch._C.ScriptList")
 def native_reference(tensor: torch.Tensor) -> object:
     """An object that counts in `reference_count`, where all Python references together count once."""

@@ -4,19 +4,27 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import dataloader
 
 from everyrank._core.compat.declarations import uses
+from everyrank._core.system import patching
 
 _C: Any = torch._C
 
-TRACED_FUNCTIONS = ("_call_impl", "_prepare_input_fn")
+FUSED_DROPOUTS = (
+    "native_dropout",
+    *(f"_scaled_dot_product_{kind}_attention" for kind in ("efficient", "flash", "cudnn")),
+)
+"""The operators that draw a mask on a GPU, and call no other for it."""
+_SAVER = "torch.distributed.checkpoint.state_dict_saver"
 _UNUSED = re.compile(r"Parameter indices which did not receive grad for rank \d+: ([\d ]+)")
 _UNUSED_BY_NAME = re.compile(r"Parameters which did not receive grad for rank \d+: (.*)")
 
@@ -111,14 +119,13 @@ def layout_of(tensor: Any, rank: int) -> tuple[Hashable, tuple[int, ...] | None]
     return replicas, replicas
 
 
-def in_step_of(optimizer: object, frame: FrameType | None) -> bool:
-    """Whether the step whose hook is running was called by another step of the same optimizer."""
+def inside_another_step(frame: FrameType | None) -> bool:
+    """Whether the step whose hook is running was called by another, of a subclass or a container."""
     steps = 0
     for _ in range(16):
         if frame is None:
             break
-        if frame.f_code.co_name == "wrapper" and "profile_name" in frame.f_code.co_varnames:
-            steps += 1 if not steps else frame.f_locals.get("self") is optimizer
+        steps += frame.f_code.co_name == "wrapper" and "profile_name" in frame.f_code.co_varnames
         frame = frame.f_back
     return steps > 1
 
@@ -156,38 +163,166 @@ def unused_in(ddp: Any, error: RuntimeError) -> list[str]:
         return by_name[1].split(", ")
     if not (found := _UNUSED.search(str(error))):
         return []
-    named = ddp.module.named_parameters()
-    names = [name for name, tensor in named if tensor.requires_grad and name not in ddp.parameters_to_ignore]
+    reduced: dict[int, str] = {}
+    for name, tensor in _own(ddp.module, "_parameters"):
+        if tensor.requires_grad and name not in ddp.parameters_to_ignore:
+            reduced.setdefault(id(tensor), name)
+    names = list(reduced.values())
     return [names[index] for index in sorted(map(int, found[1].split()))]
 
 
-@uses("torch.nn.Module._call_impl")
-def module_call(frame: FrameType) -> tuple[torch.nn.Module, object] | None:
-    """The module and its inputs, if this frame begins the call of one."""
-    if frame.f_code is not torch.nn.Module._call_impl.__code__:
-        return None
-    given = frame.f_locals
-    return given["self"], (given["args"], given["kwargs"])
+@uses("torch.nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model")
+def ignored_by(ddp: Any) -> set[int]:
+    """The ids of the parameters that DDP leaves alone."""
+    ignored = ddp.parameters_to_ignore
+    return {id(one) for name, one in _own(ddp.module, "_parameters") if name in ignored} if ignored else set()
 
 
-@uses("torch.distributed.tensor.parallel.ColwiseParallel._prepare_input_fn")
-def replicated_input(frame: FrameType) -> tuple[torch.nn.Module, torch.Tensor, tuple[int, ...]] | None:
-    """A module, its input and its ranks, if this frame takes a plain tensor to be equal on all of them."""
-    given = frame.f_locals if frame.f_code.co_name == TRACED_FUNCTIONS[1] else {}
-    if not set(given) >= {"input_layouts", "mod", "inputs", "device_mesh"} or not given["inputs"]:
+def broadcast_buffers(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    ignored = vars(module).get("_ddp_params_and_buffers_to_ignore", ())
+    return ((name, buffer) for name, buffer in _own(module, "_buffers") if name not in ignored)
+
+
+def _own(module: torch.nn.Module, table: str, prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    """Under DDP's names, which keep those of wrappers."""
+    yield from ((prefix + name, one) for name, one in vars(module)[table].items() if one is not None)
+    for name, child in vars(module)["_modules"].items():
+        if child is not None:
+            yield from _own(child, table, f"{prefix}{name}.")
+
+
+@uses("torch.autograd._engine_run_backward")
+def backward_seam() -> tuple[Any, str]:
+    """Both `backward` and `autograd.grad` pass through it."""
+    return torch.autograd, "_engine_run_backward"
+
+
+def backward_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any, bool]:
+    """The outputs, the inputs whose gradients are wanted, and whether those go into ``.grad``."""
+    return args[0], args[4] if args[4:] else (), kwargs.get("accumulate_grad", False)
+
+
+def node_of(output: Any) -> Any:
+    """Where the graph begins, for a tensor or a `GradientEdge`."""
+    return output.grad_fn if isinstance(output, torch.Tensor) else output.node
+
+
+@uses("torch._C._functions.AccumulateGrad")
+def leaf_of(node: Any) -> torch.Tensor | None:
+    return node.variable if type(node) is _C._functions.AccumulateGrad else None
+
+
+def is_transformed(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and _C._functorch.is_functorch_wrapped_tensor(value)
+
+
+@uses("torch._subclasses.fake_tensor.is_fake")
+def is_fake(value: object) -> bool:
+    """Whether it is a tensor that has a shape and no values."""
+    if not isinstance(value, torch.Tensor):
+        return False
+    return value.is_meta or (type(value) is not torch.Tensor and torch._subclasses.fake_tensor.is_fake(value))
+
+
+@uses("torch.random._seed_custom_device")
+def seeding() -> tuple[Any, str]:
+    """`torch.manual_seed` calls it, under whatever name that was imported."""
+    return torch.random, "_seed_custom_device"
+
+
+@uses("torch.amp.GradScaler._lazy_init_scale_growth_tracker", "torch.amp.GradScaler._maybe_opt_step")
+def scaler_seams() -> tuple[tuple[Any, str], tuple[Any, str]]:
+    """Where an enabled scaler first scales, and where it steps or skips."""
+    return (torch.amp.GradScaler, "_lazy_init_scale_growth_tracker"), (
+        torch.amp.GradScaler,
+        "_maybe_opt_step",
+    )
+
+
+@uses("torch.nn.Module._apply")
+def rewriting_seams() -> list[tuple[Any, str]]:
+    """Where a module's weights are loaded, moved or cast."""
+    return [(torch.nn.Module, "load_state_dict"), (torch.nn.Module, "_apply")]
+
+
+@uses("torch._dynamo.callback.CompilationCallbackHandler.run_start_callbacks")
+def before_each_compilation(action: Callable[[], None]) -> None:
+    """A registered callback would be lost in `torch.compiler.reset()`."""
+
+    def around(original: Callable[..., Any]) -> Callable[..., Any]:
+        def run_start_callbacks(*args: Any) -> Any:
+            action()
+            return original(*args)
+
+        return run_start_callbacks
+
+    patching.when_imported(
+        "torch._dynamo.callback",
+        lambda module: patching.wrap(module.CompilationCallbackHandler, "run_start_callbacks", around),
+    )
+
+
+@uses(*(f"torch.distributed.tensor.parallel.{kind}wiseParallel._prepare_input_fn" for kind in ("Col", "Row")))
+def tensor_parallel_seams() -> tuple[str, list[str]]:
+    """Each gets the input's layouts, those that it wants, the module, its inputs and the mesh."""
+    paths = [f"{kind}wiseParallel._prepare_input_fn" for kind in ("Col", "Row")]
+    return "torch.distributed.tensor.parallel.style", paths
+
+
+@uses(*(f"{_SAVER}.{name}" for name in ("_stateful_to_state_dict", "_save_state_dict")))
+def checkpoint_seams() -> tuple[str, str, str]:
+    """A module, its function that an asynchronous save calls at once, and the one that every save ends in."""
+    return _SAVER, "_stateful_to_state_dict", "_save_state_dict"
+
+
+def shared_checkpoint(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
+    """The state and the group of a save in which torch's own planner keeps each key once."""
+    saver: Any = sys.modules[_SAVER]
+    names = ("state_dict", "storage_writer", "process_group", "coordinator_rank", "no_dist", "planner")
+    given = dict(zip(names, args, strict=False)) | kwargs
+    together = dist.is_initialized() and not given.get("no_dist") and given.get("use_collectives", True)
+    if not together or type(given.get("planner")) not in (type(None), saver.DefaultSavePlanner):
         return None
-    tensor, layouts = given["inputs"][0], given["input_layouts"]
-    if type(tensor) is not torch.Tensor or not all(layout.is_replicate() for layout in layouts):
-        return None
-    with no_modes():
-        return given["mod"], tensor, tuple(given["device_mesh"].mesh.flatten().tolist())
+    return given["state_dict"], given.get("process_group") or dist.group.WORLD
+
+
+def saves_own_shards(tensor: torch.Tensor) -> bool:
+    return hasattr(type(tensor), "__create_write_items__") and not _is_dtensor(tensor)
+
+
+@uses("torch.utils.data.RandomSampler._num_samples")
+def draws_by_chance(attributes: dict[str, Any]) -> bool:
+    """Whether a `RandomSampler` with these attributes gives anything but a permutation of all rows."""
+    return bool(attributes.get("replacement")) or attributes.get("_num_samples") is not None
+
+
+@uses("torch.utils.data.dataloader._BaseDataLoaderIter._dataset")
+def dataset_of(batches: object) -> object:
+    return vars(batches).get("_dataset")
+
+
+@uses("torch._C._cuda_get_sync_debug_mode", optional=True)
+@contextmanager
+def syncs_allowed() -> Iterator[None]:
+    """A program may have asked torch to object when the host waits for a GPU."""
+    if mode := _C._cuda_get_sync_debug_mode():
+        torch.cuda.set_sync_debug_mode(0)
+    try:
+        yield
+    finally:
+        if mode:
+            torch.cuda.set_sync_debug_mode(mode)
 
 
 def locals_of(frame: FrameType) -> dict[str, object]:
     """A copy. Before Python 3.13 the frame keeps what it hands out, which keeps a deleted tensor alive."""
+    code = frame.f_code
+    # That is also the dictionary that `locals()` has returned, and asking for it again would change it.
+    if sys.version_info < (3, 13) and not {"locals", "vars", "eval", "exec"}.isdisjoint(code.co_names):
+        return {}
     variables = frame.f_locals
     copy = dict(variables)
     if type(variables) is dict and variables is not frame.f_globals and not frame.f_trace:
-        for name in frame.f_code.co_varnames:
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             variables.pop(name, None)
     return copy

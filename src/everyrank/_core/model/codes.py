@@ -32,9 +32,19 @@ CODES: Mapping[str, Literal["error", "warning", "advice"]] = {
     "file-on-other-node": "advice",
     "folder-by-clock": "advice",
     "unused-parameters": "advice",
+    "not-finite": "advice",
+    "checkpoint-key-differs": "advice",
+    "tags-ignored": "advice",
     "uninitialised": "advice",
     "nothing-distributed": "advice",
     "not-observed": "advice",
 }
-ABOUT_NAMES = ("replicas-drift", "unused-parameters", "file-race", "file-on-other-node", "folder-by-clock")
-"""These concern parameters or files, and can be ignored for some of them alone, as ``code:pattern``."""
+ABOUT_NAMES = (
+    "replicas-drift",
+    "unused-parameters",
+    "file-race",
+    "file-on-other-node",
+    "folder-by-clock",
+    "checkpoint-key-differs",
+)
+"""These concern parameters, files or keys, and can be ignored for some of them alone, as ``code:pattern``."""

@@ -7,6 +7,7 @@ import os
 import re
 import sys
 import threading
+import traceback
 from collections.abc import Iterator
 from importlib.util import find_spec
 from types import FrameType
@@ -21,6 +22,7 @@ _OWN_KINDS = {
     "_rank/tap": INSTRUMENTATION,
     "_virtual_gpu": INSTRUMENTATION,
     "_tools/parity": INSTRUMENTATION,
+    "_tools/resume": INSTRUMENTATION,
     "_core/compat": INSTRUMENTATION,
     "_core/system": INSTRUMENTATION,
     # These make calls on the user's behalf, as any library does.
@@ -97,6 +99,13 @@ def user_frames(frame: FrameType | None) -> Iterator[FrameType]:
         if kinds[frame.f_code.co_filename] == USER:
             yield frame
         frame = frame.f_back
+
+
+def own_error(error: BaseException) -> str:
+    """A fault of ours in one line, with the innermost line of this package that led to it."""
+    places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    ours = [f", at {file.removeprefix(PACKAGE)}:{line}" for file, line in places if file.startswith(PACKAGE)]
+    return "".join([f"{type(error).__name__}: {error}".splitlines()[0], *ours[-1:]])
 
 
 def user_line() -> str:

@@ -11,6 +11,7 @@ from everyrank._core.model.observed import Observed
 from everyrank._core.model.spec import WorldSpec
 from everyrank._core.system import stacks
 from everyrank._launch.supervisor.policy import Evidence
+from everyrank._rules.advice.data_division import padded
 from everyrank._rules.advice.rules import advise
 from everyrank._rules.checker import idle_threads, wording
 from everyrank._rules.checker.checker import Checker
@@ -97,14 +98,19 @@ class LiveChecker:
         matcher, spec = self._matcher, self.evidence.spec
         if spec.advises and not matcher.blind:
             failed = [rank for rank, state in enumerate(matcher.ranks) if not state.finished]
-            for finding in advise(matcher.observations, spec.ignore, failed=failed):
+            # Ranks that are killed because they or their peers have failed had not done their work.
+            killed = self._killed if self._killed >= set(failed) and not self.evidence.convicted else set()
+            for finding in advise(
+                matcher.observations, spec.ignore, failed=set(failed) - killed, killed=killed
+            ):
                 self.evidence.add(finding)
         self.evidence.observed = self.observed()
 
     def observed(self) -> Observed:
         if not self.evidence.checking or self.evidence.unchecked:
             return Observed()
-        return replace(self._matcher.totals(), training=self.evidence.spec.advises)
+        notes = tuple(dict.fromkeys(padded(self._matcher.observations)))
+        return replace(self._matcher.totals(), training=self.evidence.spec.advises, notes=notes)
 
     def last_calls(self) -> list[str]:
         return wording.last_calls(self._matcher)

@@ -39,17 +39,19 @@ def install() -> str | None:
             keep_alive,
             kernels,
             membership,
+            nccl_order,
             recorder,
             waits,
             wrappers,
         )
-        from everyrank._rank.tap.training import observer
+        from everyrank._rank.tap.training import hooks
 
         for module in (
             torch_dispatcher,
             torch_groups,
             torch_tensors,
             membership,
+            nccl_order,
             keep_alive,
             kernels,
             group_hooks,
@@ -62,7 +64,7 @@ def install() -> str | None:
         kernels.install()
         waits.install()
         group_hooks.install()
-        observer.install()
+        hooks.install()
     except Exception as error:
         version = getattr(sys.modules.get("torch"), "__version__", "")
         return f"the tap does not fit torch {version} ({type(error).__name__}: {error})"
@@ -81,11 +83,11 @@ def start(stream: socket.socket | None, rank: int, *, advise: bool = True, super
     if install() is None:
         from everyrank._rank.tap import group_hooks
         from everyrank._rank.tap.recorder import Active, Recorder
-        from everyrank._rank.tap.training import observer
+        from everyrank._rank.tap.training import hooks
 
         _recorder = Active.recorder = Recorder(stream, rank, Active.defaults)
         if advise and stream is not None:
-            observer.start(_recorder)
+            hooks.start(_recorder)
         group_hooks.announce(_recorder)
         if _recorder.virtual_gpus:
             from everyrank._rank.tap import gpu_events

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from everyrank._core.compat import torch_training
-from everyrank._rules.advice.observations import CallSpan, Spans, Traffic
+from everyrank._rules.advice.observations import REDUCTIONS, CallSpan, Spans, Traffic
 from everyrank._rules.checker.calls import GATE, POINT_TO_POINT, UNCHECKED, Call
 
 _MOST_KINDS = 2048
@@ -40,6 +40,8 @@ class CallLog:
         self.count = 0
         self.has_joined = False
         self.latest: _CallKind | None = None
+        self.reduced: list[int] | None = None
+        """The sizes of the tensors that are reduced, while somebody wants them."""
         self._rank = rank
         self._channels: dict[Hashable, _CallOrder] = {}
         self._kinds: dict[int, _CallKind] = {}
@@ -52,6 +54,8 @@ class CallLog:
         channel.count += 1
         if not channel.first_at:
             channel.first_at = self.count
+        if (reduced := self.reduced) is not None and call.op in REDUCTIONS and len(reduced) < _MOST_KINDS:
+            reduced += call.counts
 
     def joined(self, epoch: int) -> None:
         """Making the default group is a meeting of all its ranks."""

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from everyrank._core.compat import torch_groups
 from everyrank._rank.tap import call_sites
 from everyrank._rank.tap.recorder import Active, Recorder
+from everyrank._rank.tap.training.observer import TrainingObserver
 from everyrank._rank.tap.wrappers import Function, wrap
 from everyrank._rules.checker.calls import IMAGINARY, Call, Group
 
@@ -45,6 +46,9 @@ def _around_default_changed(original: Function) -> Function:
         if recorder is not None:
             recorder.defined.clear()
             if before is not None:
+                # A look at the weights of a program that is failing could wait for ever.
+                if (observer := TrainingObserver.current) is not None and not recorder.handling():
+                    observer.settle()
                 recorder.send(("left", before.epoch, None))
             announce(recorder)
 

@@ -73,7 +73,10 @@ def _kernel(operator: Operator, op: Any) -> Callable[..., Any]:
             blocks = origin.public and (
                 not named.get("async_op", True) or origin.site.api in ("send", "recv")
             )
-            guarded = origin.direct and not blocks and arguments.guarded(operator, call, pieces)
+            on_a_card = identity.nccl_like and not recorder.virtual_gpus
+            guarded = (
+                origin.direct and not blocks and (on_a_card or arguments.guarded(operator, call, pieces))
+            )
             defined = recorder.defined[key] = recorder.define(
                 call._replace(blocks=blocks), origin, guarded=guarded
             )
@@ -90,7 +93,6 @@ def _kernel(operator: Operator, op: Any) -> Callable[..., Any]:
         try:
             with torch_tensors.plain_tensors():
                 defined = look_up(recorder, args, pieces, others, sys._getframe().f_back)
-                writes = [torch_tensors.write_count(tensor) for tensor in pieces] if defined.guarded else ()
         except Exception as error:
             # Arguments that we cannot read must not fail the user's call, nor leave a gap in the record.
             recorder.dirty = True
@@ -115,8 +117,8 @@ def _kernel(operator: Operator, op: Any) -> Callable[..., Any]:
             recorder.refused(pending, error)
             raise
         recorder.queue.append(("accepted", pending.number))
-        if writes:
-            pending.tensors, pending.writes = pieces + others, writes
+        if defined.guarded:
+            _count_writes(pending, pieces, others)
         if defined.origin.waiter == "python":
             _track_work(pending, unbox_work(result[-1] if type(result) is tuple else result))
         else:
@@ -131,9 +133,18 @@ def _in_backend(onward: Callable[..., Any], keyset: Any, args: tuple[Any, ...]) 
     return onward(keyset, *args)
 
 
+def _count_writes(pending: PendingCall, pieces: list[torch.Tensor], others: list[torch.Tensor]) -> None:
+    """NCCL has queued all that it will write once its operator returns. Other backends fill outputs later."""
+    on_a_card = pending.defined.communicator is not None and not pending.recorder.virtual_gpus
+    pending.tensors = pieces + others
+    with torch_tensors.plain_tensors():
+        pending.writes = list(map(torch_tensors.write_count, pending.tensors if on_a_card else pieces))
+
+
 def _track_work(pending: PendingCall, work: Any) -> None:
     recorder = pending.recorder
     if work is None:  # NCCL has ordered it on the caller's stream, and there is nothing to wait for.
+        waits.cover(pending)
         pending.end()
     elif type(work) is not dist.Work and waits.is_foreign(work):
         pending.awaited = True  # No wait for it will be seen.
@@ -144,6 +155,10 @@ def _track_work(pending: PendingCall, work: Any) -> None:
             pending.awaited = True
             return  # The wait follows at once, and one write tells of both.
         recorder.handles[work] = pending
+        if pending.defined.communicator is not None and pending.defined.origin.direct:
+            recorder.nccl.add(pending.defined.communicator, pending)
+            if not recorder.virtual_gpus:
+                waits.see_device_waits()
     recorder.send()
 
 

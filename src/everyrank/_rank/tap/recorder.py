@@ -20,6 +20,7 @@ from everyrank._core.model.variables import VIRTUAL_GPUS
 from everyrank._rank.tap.call_log import CallLog
 from everyrank._rank.tap.call_sites import Origin, raised_at
 from everyrank._rank.tap.membership import DefaultGroups
+from everyrank._rank.tap.nccl_order import NcclOrder, communicator_of
 from everyrank._rules.checker import event_stream
 from everyrank._rules.checker.calls import Call
 
@@ -34,12 +35,13 @@ class DefinedCall(NamedTuple):
     call: Call
     origin: Origin
     guarded: bool = False
+    communicator: Hashable = None
 
 
 class PendingCall:
     """A call that was made and has not been seen to end. It lives as long as some handle for it does."""
 
-    __slots__ = ("awaited", "defined", "number", "over", "recorder", "tensors", "writes")
+    __slots__ = ("__weakref__", "awaited", "defined", "number", "over", "recorder", "tensors", "writes")
 
     def __init__(self, recorder: Recorder, number: int, defined: DefinedCall):
         self.recorder = recorder
@@ -61,20 +63,29 @@ class PendingCall:
         # This runs as a finalizer too, at any point of any thread, so it only queues.
         if not self.over:
             self.over = True
-            call, queue = self.defined.call, self.recorder.queue
+            call, recorder = self.defined.call, self.recorder
             # A backend that coalesces a batch returns one handle in place of all of its own.
             batched = call.site.api == "batch_isend_irecv" and call.group.backend != "gloo"
-            # On NCCL, waiting for a later call can do as well, and virtual GPUs find it where it does not.
+            # Virtual GPUs find it if a result is used too early.
             checked = call.group.backend == "nccl" and self.recorder.virtual_gpus
-            if self.defined.origin.direct and not (self.awaited or batched or checked):
-                queue.append(("flagged", self.number, "never-awaited"))
-            queue.append(("released", self.number))
-            self.recorder.open.discard(self.number)
-            self.recorder.dirty = True
+            harmless = self.awaited or batched or checked or not self.defined.origin.direct
+            if harmless or not recorder.nccl.may_yet_cover(self.number):
+                recorder.release(self.number, harmless)
+            recorder.open.discard(self.number)
+            recorder.dirty = True
 
     __del__ = abandon
 
-    def was_written(self) -> bool:
+    def covered(self) -> None:
+        """The rank waits for it, so from now on its tensors may be written."""
+        self.awaited = True
+        if self.writes:
+            with torch_tensors.plain_tensors():
+                if self._was_written():
+                    self.recorder.queue.append(("flagged", self.number, "written-in-flight"))
+            self.tensors = self.writes = ()
+
+    def _was_written(self) -> bool:
         for at, (tensor, writes) in enumerate(zip(self.tensors, self.writes, strict=False)):
             if torch_tensors.write_count(tensor) == writes or tensor.layout is not torch.strided:
                 continue
@@ -112,6 +123,7 @@ class Recorder:
         self.backwards: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self.reducing: dict[int, tuple[Callable[[], object], int, list[PendingCall]]] = {}
         """DDP's waits, each with a weak reference that dies if the wait raises."""
+        self.nccl = NcclOrder(self.release)
         self.thread = _PerThread()
         self.numbers = count(1)
         self._keys = count()
@@ -149,7 +161,7 @@ class Recorder:
         if key % event_stream.MOST_KEYS == 0:
             self.defined.clear()
         self.queue.append(("define", key, call))
-        return DefinedCall(key, call, origin, guarded)
+        return DefinedCall(key, call, origin, guarded, communicator_of(call))
 
     def issue(self, defined: DefinedCall, *, accepted: bool = False) -> PendingCall:
         """Tell of a call before it is made, since the backend may abort the process."""
@@ -163,6 +175,11 @@ class Recorder:
         else:
             self.send(issued)
         return PendingCall(self, number, defined)
+
+    def release(self, number: int, awaited: bool) -> None:
+        if not awaited:
+            self.queue.append(("flagged", number, "never-awaited"))
+        self.queue.append(("released", number))
 
     def refused(self, pending: PendingCall, error: BaseException) -> None:
         pending.over = self.dirty = True
@@ -205,6 +222,7 @@ class Recorder:
         self.thread.newest = None
         for pending in [*self.handles.values(), *self.by_storage.values()]:
             pending.abandon()
+        self.nccl.close()
         self.dirty = self.dirty or bool(self.open)
         self.send(*events)
         self.disconnect()

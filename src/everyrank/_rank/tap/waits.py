@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import threading
 import time
@@ -70,16 +71,33 @@ def _blocked(function: Function, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
+def cover(pending: PendingCall) -> None:
+    pending.covered()
+    if (communicator := pending.defined.communicator) is not None:
+        pending.recorder.nccl.cover(communicator, pending.number)
+
+
+@functools.cache
+def see_device_waits() -> None:
+    """Only a rank that uses NCCL pays for these."""
+
+    def around(original: Function) -> Function:
+        def synchronize(*args: Any) -> Any:
+            if Active.recorder is not None:
+                Active.recorder.nccl.cover_all()
+            return original(*args)
+
+        return synchronize
+
+    for owner, name in torch_tensors.device_waits():
+        wrap(owner, name, around)
+
+
 def wait_for(
     pending: PendingCall, timeout: float | None, function: Function, /, *args: Any, **kwargs: Any
 ) -> Any:
     recorder, thread, call = pending.recorder, threading.get_ident(), pending.defined.call
-    pending.awaited = True
-    if pending.writes:
-        with torch_tensors.plain_tensors():
-            if pending.was_written():
-                recorder.queue.append(("flagged", pending.number, "written-in-flight"))
-        pending.tensors = pending.writes = ()
+    cover(pending)
     recorder.waits(thread, (pending,), "_blocked", timeout)
     began = time.monotonic()
     try:
@@ -114,7 +132,7 @@ def _around_wait(original: Function) -> Function:
         pending = _pending_of(self)
         if pending is None or (type(self) is not dist.Work and is_foreign(self)):
             if pending is not None:
-                pending.awaited = True
+                cover(pending)
             return original(self, *args, **kwargs)
         limit = args[0] if args else kwargs.get("timeout")
         seconds = limit.total_seconds() if isinstance(limit, timedelta) else limit
@@ -138,6 +156,7 @@ def _around_poll(original: Function) -> Function:
             if completed:
                 # It may have completed with an error, so the call stays open for a wait to tell.
                 pending.tensors = pending.writes = ()
+                cover(pending)
         return completed
 
     return is_completed
@@ -159,7 +178,7 @@ def _around_get_future(original: Function) -> Function:
 def _around_other_use(original: Function) -> Function:
     def use(self: Any) -> Any:
         if (pending := _pending_of(self)) is not None:
-            pending.awaited = True
+            cover(pending)
         return original(self)
 
     return use

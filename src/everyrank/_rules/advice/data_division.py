@@ -2,40 +2,58 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 
 from everyrank._core.model.findings import Finding
 from everyrank._core.model.names import name_ranks
+from everyrank._rules.advice.models import Model, assemble
 from everyrank._rules.advice.observations import (
+    Broken,
     Epoch,
+    Evaluated,
+    Loader,
     Observations,
+    Pass,
     Place,
     RepeatedShuffle,
+    Rows,
     Step,
     of_kind,
-    reducing_groups,
-    steps_of,
 )
-from everyrank._rules.advice.text import advice, alike, listed
+from everyrank._rules.advice.text import advice, alike, listed, not_observed
 
-_Steps = Mapping[int, Mapping[int, Step]]
+_Passes = Sequence[Mapping[int, Pass]]
+"""Each by rank."""
 
 
 def undivided(observations: Observations) -> Iterator[Finding]:
-    for optimizer, steps in steps_of(observations).items():
-        epochs = {rank: epoch for rank, epoch in of_kind(observations, Epoch) if epoch.optimizer == optimizer}
-        for ranks in _data_parallel(steps):
+    stepped, broken = any(of_kind(observations, Step)), any(of_kind(observations, Broken))
+    for model in assemble(observations)[0]:
+        # A test of gradients alone may well give every rank the same inputs.
+        if not (stepped or any(one.changed for by_rank in model.passes.values() for one in by_rank.values())):
+            continue
+        epochs = {rank: epoch for rank, epoch in of_kind(observations, Epoch) if epoch.model == model.key}
+        rows: dict[int, dict[int, int]] = {rank: {} for rank in epochs}
+        for rank, more in of_kind(observations, Rows):
+            if more.model == model.key:
+                rows[rank].update(more.digests)
+        for ranks in model.data_parallel():
+            passes = [by_rank for by_rank in model.passes.values() if by_rank.keys() >= set(ranks)]
             own = {rank: epochs[rank] for rank in ranks if rank in epochs}
             # Each of these would also show as those after it.
             found = (
-                _same_batches(steps, ranks) or _split_differs(own) or _overlap(own) or _left_out(own, epochs)
+                _same_batches(passes, ranks)
+                or _split_differs(own, passes)
+                or _overlap(own, rows)
+                or _left_out(own, epochs)
+                or (None if broken else _unseen_batches(passes, ranks))
             )
             if found:
                 yield found
-            if not (found and found.code == "same-batches") and (noise := _same_randomness(steps, ranks)):
+            if not (found and found.code == "same-batches") and (noise := _same_randomness(passes, ranks)):
                 yield noise
-        yield from _inputs_differ(steps)
+        yield from _inputs_differ(model)
     if repeats := dict(of_kind(observations, RepeatedShuffle)):
         yield advice(
             "shuffle-repeats",
@@ -46,118 +64,144 @@ def undivided(observations: Observations) -> Iterator[Finding]:
         )
 
 
-def _data_parallel(steps: _Steps) -> list[tuple[int, ...]]:
-    """The sets of ranks that reduce gradients with each other, and share no other work."""
-    every = [step for by_rank in steps.values() for step in by_rank.values()]
-    traffic = {call for step in every for call in step.traffic}
-    groups = reducing_groups(steps)
-    # Hand-written data parallelism keeps all weights equal by means of all_reduce.
-    for call in traffic:
-        last = next((by for by in reversed([*steps.values()]) if by.keys() >= set(call.members)), None)
-        if call.op == "all_reduce" and last is not None:
-            weights = {tuple(sample.after for sample in last[rank].samples) for rank in call.members}
-            if len(weights) == 1 and all(sample.parameter.shard is None for sample in every[0].samples):
-                groups.add(call.members)
-    # Context parallelism gives ranks one batch and averages their gradients, but they also trade activations.
-    others = [
-        call for call in traffic if call.members not in groups or call.op in ("send", "recv", "all_to_all")
-    ]
-    return sorted(
-        group
-        for group in groups
-        if len(group) > 1 and not any(len(set(group).intersection(call.members)) > 1 for call in others)
-    )
-
-
-def _same_batches(steps: _Steps, ranks: tuple[int, ...]) -> Finding | None:
-    seen = [by for by in steps.values() if all(rank in by and by[rank].forward for rank in ranks)]
-    inputs = {rank: tuple(step.forward.digest for by in seen if (step := by[rank]).forward) for rank in ranks}
+def _same_batches(passes: _Passes, ranks: tuple[int, ...]) -> Finding | None:
+    seen = [by_rank for by_rank in passes if all(by_rank[rank].forward.inputs for rank in ranks)]
+    inputs = {
+        rank: tuple(given.digest for by_rank in seen if (given := by_rank[rank].forward.inputs))
+        for rank in ranks
+    }
+    # Data may also enter between the modules and the loss. Only chance explains unequal losses otherwise.
+    by_chance = any(one.forward.random or one.forward.draw for by_rank in seen for one in by_rank.values())
+    losses = {rank: () if by_chance else tuple(by_rank[rank].loss for by_rank in seen) for rank in ranks}
+    classes = alike({rank: (inputs[rank], losses[rank]) for rank in ranks})
     # An input that never changes is a fixed table or a benchmark's, and no batch of a dataset.
-    twins = [same for same in alike(inputs) if len(same) > 1 and len(set(inputs[same[0]])) > 1]
+    twins = [same for same in classes if len(same) > 1 and len(set(inputs[same[0]])) > 1]
     if not twins:
         return None
-    step = seen[0][twins[0][0]]
+    first = seen[0][twins[0][0]]
+    loader, given = first.loader, first.forward.inputs
     return advice(
         "same-batches",
         [rank for same in twins for rank in same],
         f"The data is not divided: {listed(map(name_ranks, twins))} train on the same batches.",
-        (*_loader_lines(step.loader), ("the forward", step.forward and step.forward.place)),
-        "Give the loader a DistributedSampler, or pick each rank's rows by its rank in the whole world.",
+        (
+            *(
+                _loader_lines(loader)
+                if loader
+                else [("the seed is set", first.seeded if first.drew else None)]
+            ),
+            ("the forward", given and given.place),
+        ),
+        _how_to_divide(
+            loader, "The DistributedSampler gives them one shard. Give it each rank's own number."
+        ),
     )
 
 
-def _split_differs(epochs: Mapping[int, Epoch]) -> Finding | None:
+def _how_to_divide(loader: Loader | None, with_a_sampler: str) -> str:
+    if loader is not None and loader.divides:
+        return with_a_sampler
+    if loader is not None and loader.sampler is not None:
+        return "This loader does not use that sampler. Pass it as sampler=, or pick the rows by the rank."
+    return "Pick each rank's rows by its rank in the whole world, as a DistributedSampler does."
+
+
+def _unseen_batches(passes: _Passes, ranks: tuple[int, ...]) -> Finding | None:
+    # The forward before the first pass is never seen.
+    own = [by_rank[rank] for by_rank in passes[1:] for rank in ranks]
+    if not own or any(one.forward.inputs for one in own):
+        return None
+    losses = {tuple(by_rank[rank].loss for by_rank in passes) for rank in ranks}
+    if len(losses) == len(ranks) and not all(one.drew for one in own):
+        return None
+    reason = (
+        "no module was called outside compiled code after the first pass, so the batches were not compared"
+    )
+    return not_observed(ranks, [reason])
+
+
+def _split_differs(epochs: Mapping[int, Epoch], passes: _Passes) -> Finding | None:
     # A DistributedSampler takes for granted that every rank gives it the same rows.
     subsets = {rank: epoch.subset for rank, epoch in epochs.items() if epoch.subset and epoch.shards > 1}
     if len({subset.digest for subset in subsets.values()}) < 2:
         return None
+    rank = min(subsets)
     return advice(
         "split-differs",
         subsets,
         f"The training set differs between {name_ranks(subsets)}, so no row is held out by all.",
-        (("the split", subsets[min(subsets)].place), *_loader_lines(epochs[min(subsets)].loader)),
+        (
+            ("the split", subsets[rank].place),
+            ("the seed is set", passes[0][rank].seeded),
+            *_loader_lines(epochs[rank].loader),
+        ),
         "Split with a generator that has the same seed on every rank.",
     )
 
 
-def _overlap(epochs: Mapping[int, Epoch]) -> Finding | None:
+def _overlap(epochs: Mapping[int, Epoch], rows: Mapping[int, Mapping[int, int]]) -> Finding | None:
     for (rank, one), (other_rank, other) in combinations(sorted(epochs.items()), 2):
-        common = one.rows.keys() & other.rows.keys()
+        mine, theirs = rows[rank], rows[other_rank]
+        common = mine.keys() & theirs.keys()
         if one.length != other.length:
             continue
         # Unless a sampler declares one dataset, each rank may have its own, so the contents must agree too.
         if not one.shards == other.shards == len(epochs):
-            common = {row for row in common if one.rows[row] == other.rows[row]}
+            common = {row for row in common if mine[row] == theirs[row]}
             # Ranks may cut one batch among them. If they do not, their inputs show it.
-            if list(one.rows) == list(other.rows) or len(set(one.rows.values())) <= len(one.rows) // 2:
+            same_order = all(first == second for first, second in zip(mine, theirs, strict=False))
+            if same_order or len(set(mine.values())) <= max(1, len(mine) // 2):
                 continue
         if common:
             return advice(
                 "shards-overlap",
                 epochs,
                 f"The data is not divided: ranks {rank} and {other_rank} both train on "
-                f"row{'s' * (len(common) > 1)} {listed(map(str, sorted(common)))} in one epoch.",
+                f"{'rows' if len(common) > 1 else 'row'} {listed(map(str, sorted(common)))} in one epoch.",
                 _loader_lines(one.loader),
-                "Use a DistributedSampler, with one seed and epoch for all ranks and a rank for each.",
+                _how_to_divide(
+                    one.loader, "Give the sampler one seed and epoch on all ranks, and each its own rank."
+                ),
             )
     return None
 
 
 def _left_out(epochs: Mapping[int, Epoch], everybody: Mapping[int, Epoch]) -> Finding | None:
-    if not epochs:
+    if len(epochs) < 2:
         return None
     first = epochs[min(epochs)]
     absent = set(range(first.shards)) - {epoch.shard for epoch in everybody.values()}
-    if len(epochs) < 2 or not absent:
+    if not absent:
         return None
     return advice(
         "rows-left-out",
         epochs,
         f"No rank trains on {len(absent)} of the {first.shards} shards of the data.",
         _loader_lines(first.loader),
-        "Give DistributedSampler the size of the data-parallel group, and each rank's place in it.",
+        "Give the sampler the size of the data-parallel group, and each rank's place in it.",
     )
 
 
-def _same_randomness(steps: _Steps, ranks: tuple[int, ...]) -> Finding | None:
-    for by_rank in steps.values():
-        draws = {rank: draw for rank in ranks if rank in by_rank and (draw := by_rank[rank].draw)}
+def _same_randomness(passes: _Passes, ranks: tuple[int, ...]) -> Finding | None:
+    for by_rank in passes:
+        draws = {rank: draw for rank in ranks if (draw := by_rank[rank].forward.draw)}
         twins = [same for same in alike({rank: draw.digest for rank, draw in draws.items()}) if len(same) > 1]
         if twins:
-            draw = draws[twins[0][0]]
+            rank = twins[0][0]
+            draw = draws[rank]
             return advice(
                 "same-randomness",
                 [rank for same in twins for rank in same],
                 f"Data-parallel {listed(map(name_ranks, twins))} draw the same numbers in {draw.name}.",
-                (("the draw", draw.place),),
+                (("the seed is set", by_rank[rank].seeded), ("the draw", draw.place)),
                 "Once the model is built, seed each rank differently: torch.manual_seed(seed + rank).",
             )
     return None
 
 
-def _inputs_differ(steps: _Steps) -> Iterator[Finding]:
-    for by_rank in steps.values():
-        given = {rank: step.replicated for rank, step in by_rank.items() if step.replicated}
+def _inputs_differ(model: Model) -> Iterator[Finding]:
+    for by_rank in model.passes.values():
+        given = {rank: one.forward.replicated for rank, one in by_rank.items() if one.forward.replicated}
         for rank, own in given.items():
             peers = [given[peer] for peer in own.members if peer in given]
             if any(peer.digest != own.digest and peer.name == own.name for peer in peers):
@@ -171,5 +215,26 @@ def _inputs_differ(steps: _Steps) -> Iterator[Finding]:
                 return
 
 
-def _loader_lines(loader: tuple[Place, Place] | None) -> tuple[tuple[str, Place], ...]:
-    return (("the loader is made", loader[0]), ("it is read", loader[1])) if loader else ()
+def padded(observations: Observations) -> Iterator[str]:
+    """A note for each set that a sampler has padded, and that nothing trained on."""
+    loaders: dict[tuple[Loader, int, int, int], dict[int, int]] = {}
+    for _, one in of_kind(observations, Evaluated):
+        loaders.setdefault((one.loader, one.number, one.length, one.shards), {})[one.shard] = one.highest
+    for (loader, _, length, shards), highest in loaders.items():
+        rows = max(highest.values()) + 1
+        if len(highest) == shards and rows < length:
+            where = f" at {loader.sampler}" if loader.sampler else ""
+            yield (
+                f"the DistributedSampler{where} padded a validation set of {rows} rows to {length}, by "
+                "repeating some. A metric must not count those rows."
+            )
+
+
+def _loader_lines(loader: Loader | None) -> tuple[tuple[str, Place], ...]:
+    if loader is None:
+        return ()
+    return (
+        ("the sampler is made" if loader.divides else "a DistributedSampler is made", loader.sampler),
+        ("the loader is made", loader.made),
+        ("it is read", loader.read),
+    )

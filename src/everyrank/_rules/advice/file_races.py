@@ -12,8 +12,8 @@ from itertools import chain, combinations, product
 
 from everyrank._core.model.findings import Finding
 from everyrank._core.model.names import name_ranks
-from everyrank._rules.advice.observations import CallSpan, FileAccess, Observations, of_kind
-from everyrank._rules.advice.text import advice
+from everyrank._rules.advice.observations import CallSpan, FileAccess, LockFile, Observations, Place, of_kind
+from everyrank._rules.advice.text import advice, called_from
 
 _Position = tuple[int, int]
 """A rank, and a place among its accesses."""
@@ -32,6 +32,8 @@ def racing(observations: Observations, silenced: Callable[[str, str], bool]) -> 
     sent = [[entry for access in some for entry in access.sent.items()] for some in accesses]
     received = [[entry for access in some for entry in access.received.items()] for some in accesses]
     informed = cache(partial(_informed, sent, received))
+    for _, lock in of_kind(observations, LockFile):
+        by_path.pop(lock.path, None)
     for path, positions in by_path.items():
         found = {position: accesses[position[0]][position[1]] for position in positions}
         if len({rank for rank, _ in positions}) > 1 and any(one.mode != "read" for one in found.values()):
@@ -63,7 +65,8 @@ def _informed(sent: _Spans, received: _Spans, rank: int, calls: int) -> dict[int
                     at = span.last_at if number == span.last else span.first_at + max(0, number - span.first)
                     if at < informed.get(other, at + 1):
                         informed[other] = at
-                        pending += [other] * (other not in pending)
+                        if other not in pending:
+                            pending.append(other)
     return informed
 
 
@@ -91,10 +94,7 @@ def _race(
                 f"Ranks {here[0]} and {there[0]} both write {name}, with nothing to order them."
                 if both_write
                 else f"Rank {there[0]} reads {name}, which rank {here[0]} writes, with no call between.",
-                [
-                    (f"rank {rank} {_VERBS[found[rank, at].mode]}", found[rank, at].place)
-                    for rank, at in (here, there)
-                ],
+                (*_lines(here[0], one), *_lines(there[0], other)),
                 f"The file is {one.path}.",
                 "Write it on one rank, or give each rank a file."
                 if both_write
@@ -102,6 +102,10 @@ def _race(
                 name=name,
             )
     return None
+
+
+def _lines(rank: int, access: FileAccess) -> list[tuple[str, Place]]:
+    return called_from(f"rank {rank} {_VERBS[access.mode]}", access.lines)
 
 
 def _other_node(found: dict[_Position, FileAccess]) -> Finding | None:
@@ -118,10 +122,7 @@ def _other_node(found: dict[_Position, FileAccess]) -> Finding | None:
         (*readers, writer),
         f"{name} is written on node {written.node} alone, by rank {writer}, and read on another by "
         f"{name_ranks(readers)}.",
-        (
-            (f"rank {writer} writes", written.place),
-            (f"rank {min(readers)} reads", readers[min(readers)].place),
-        ),
+        (*_lines(writer, written), *_lines(min(readers), readers[min(readers)])),
         "That works only on a shared file system. Write it once on each node, or broadcast its contents.",
         name=name,
     )
@@ -132,7 +133,7 @@ def _named_by_clock(observations: Observations, silenced: Callable[[str, str], b
     for rank, access in of_kind(observations, FileAccess):
         folder = os.path.dirname(access.path)
         if access.mode != "read" and not silenced("folder-by-clock", access.path):
-            folders.setdefault((access.place, re.sub(r"\d+", "0", folder)), {}).setdefault(rank, access)
+            folders.setdefault((access.lines[:1], re.sub(r"\d+", "0", folder)), {}).setdefault(rank, access)
     for by_rank in folders.values():
         (rank, one), *others = by_rank.items()
         for other_rank, other in others:
@@ -144,7 +145,7 @@ def _named_by_clock(observations: Observations, silenced: Callable[[str, str], b
                         by_rank,
                         f"Each rank names its folder by its own clock: rank {rank} writes to {mine}, "
                         f"and rank {other_rank} to {theirs}.",
-                        (("the write", one.place),),
+                        called_from("the write", one.lines),
                         "Choose the name on one rank, and broadcast it.",
                     )
                     return

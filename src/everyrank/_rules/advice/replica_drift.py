@@ -1,29 +1,32 @@
-"""Parameters that were equal on several ranks and stopped being so, and what differed first."""
+"""Parameters that were equal on several ranks and end unequal, and what differed first.
+
+Whether they differ is decided by all their elements. The samples of a few steps only tell why.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
 from everyrank._core.model.findings import Finding
-from everyrank._core.model.names import name_ranks
-from everyrank._rules.advice.observations import (
-    Final,
-    Observations,
-    Parameter,
-    Place,
-    Sample,
-    Step,
-    of_kind,
-    reducing_groups,
-    steps_of,
-)
+from everyrank._core.model.names import counted, name_ranks
+from everyrank._rules.advice.models import Weight, assemble
+from everyrank._rules.advice.observations import EXCHANGES, Observations, Place, Sample, Step, of_kind
 from everyrank._rules.advice.text import advice, alike, listed
 
-_Steps = Mapping[int, Mapping[int, Step]]
-_History = dict[int, dict[int, Sample]]
-"""Of one parameter: by step and rank."""
+_Ranks = tuple[int, ...]
+
+
+class _Moment(NamedTuple):
+    """One parameter in one step, by rank."""
+
+    number: int
+    steps: dict[int, Step]
+    samples: dict[int, Sample]
+
+    def differs(self, field: str) -> bool:
+        return len({getattr(sample, field) for sample in self.samples.values()}) > 1
 
 
 class _DriftCause(NamedTuple):
@@ -34,119 +37,153 @@ class _DriftCause(NamedTuple):
 
 class _Drift(NamedTuple):
     when: str
-    ranks: tuple[int, ...]
+    ranks: _Ranks
     cause: _DriftCause
 
 
+_SOMETHING_ELSE = "Look for code that loads, resets or updates weights on some ranks only, or by chance."
+_SCHEDULE_ALIKE = (
+    "Step the scheduler on every rank, and reduce any metric before it is given to the scheduler."
+)
+
+
 def drifting(observations: Observations, silenced: Callable[[str], bool]) -> Iterator[Finding]:
-    finals = {(final.optimizer, rank): final.digests for rank, final in of_kind(observations, Final)}
-    for optimizer, steps in steps_of(observations).items():
-        found: dict[_Drift, list[str]] = {}
-        for parameter, history, ranks in _replicas(steps):
-            last = {rank: finals.get((optimizer, rank), {}).get(parameter.name) for rank in ranks}
-            if not silenced(parameter.name) and (drift := _drift(steps, history, ranks, last)):
-                found.setdefault(drift, []).append(parameter.name)
-        # What drifts later for the same reason is a consequence, or the same mistake on other ranks.
-        told = set()
-        for drift, names in found.items():
-            if drift.cause.fix not in told:
-                told.add(drift.cause.fix)
-                yield _word(drift, names)
+    histories: dict[Hashable, dict[Hashable, _Moment]] = {}
+    for rank, step in of_kind(observations, Step):
+        for sample in step.samples:
+            history = histories.setdefault(sample.parameter.key, {})
+            moment = history.setdefault((step.optimizer, step.number), _Moment(step.number, {}, {}))
+            moment.steps[rank], moment.samples[rank] = step, sample
+    found: dict[_Drift, list[str]] = {}
+    for key, weight in assemble(observations)[1].items():
+        for ranks in () if silenced(weight.parameter.name) else _began_alike(weight):
+            moments = [
+                _Moment(
+                    number, {rank: steps[rank] for rank in ranks}, {rank: samples[rank] for rank in ranks}
+                )
+                for number, steps, samples in histories.get(key, {}).values()
+                if steps.keys() >= set(ranks)
+            ]
+            # The last sample stands in for a rank that was killed.
+            if (unequal := weight.ends_unequal(ranks)) is None:
+                unequal = bool(moments) and moments[-1].differs("after")
+            if unequal and _is_replica(weight, ranks, moments):
+                found.setdefault(_drift(weight, ranks, moments), []).append(weight.parameter.name)
+    # What drifts later for the same reason is a consequence, or the same mistake on other ranks.
+    told = set()
+    for drift, names in sorted(found.items(), key=lambda entry: entry[0].cause.fix == _SOMETHING_ELSE):
+        if drift.cause.fix not in told:
+            told |= {drift.cause.fix, _SOMETHING_ELSE}
+            yield _word(drift, names)
 
 
-def _replicas(steps: _Steps) -> Iterator[tuple[Parameter, _History, list[int]]]:
-    """Each parameter with each set of ranks on which it is meant to stay equal."""
-    histories: dict[Hashable, _History] = {}
-    for number, by_rank in steps.items():
-        for rank, step in by_rank.items():
-            for sample in step.samples:
-                one = sample.parameter
-                key = one.name, one.shape, one.shard, one.replicas
-                histories.setdefault(key, {}).setdefault(number, {})[rank] = sample
-    firsts = [next(iter(history.values())) for history in histories.values()]
-    traffic = {call for by_rank in steps.values() for step in by_rank.values() for call in step.traffic}
-    data_parallel = reducing_groups(steps)
-    for history, first in zip(histories.values(), firsts, strict=True):
-        parameter = next(iter(first.values())).parameter
-        if parameter.replicas is not None:
-            classes = [sorted(first)]
-        else:
-            classes = alike({rank: sample.before for rank, sample in first.items()})
-        for ranks in classes:
-            ops = {call.op for call in traffic if len(set(ranks).intersection(call.members)) > 1}
-            # Pipeline stages and experts that are built from one seed begin equal too.
-            apart = ops & {"send", "recv", "all_to_all"}
-            telling = not parameter.constant or tuple(ranks) in data_parallel
-            if len(ranks) > 1 and (
-                parameter.replicas
-                or (not apart and (telling or (ops and _is_norm(parameter, ranks, firsts))))
-            ):
-                yield parameter, history, ranks
+def _began_alike(weight: Weight) -> list[_Ranks]:
+    classes = alike({rank: parameter.first for rank, parameter in weight.parameters.items()})
+    return [tuple(ranks) for ranks in classes if len(ranks) > 1]
 
 
-def _is_norm(parameter: Parameter, ranks: Sequence[int], firsts: Sequence[Mapping[int, Sample]]) -> bool:
-    """Whether it is a vector of a module that began equal as a whole. A bias is sharded if its weight is."""
+def _is_replica(weight: Weight, ranks: _Ranks, moments: Sequence[_Moment]) -> bool:
+    """Whether it is meant to stay equal on ranks where it began so."""
+    parameter, model = weight.parameter, weight.model
+    # A copy whose change is reduced later, as in local SGD or an inner loop, differs on purpose.
+    if (model is not None and model.averaged) or _is_averaged(moments):
+        return False
+    if parameter.replicas or _stepped_alike(moments):
+        return True
+    if model is None:
+        return not parameter.constant
+    calls = model.calls_among(ranks)
+    # Pipeline stages and experts that are built from one seed begin equal too.
+    if calls & EXCHANGES:
+        return False
+    if not parameter.constant or ranks in model.declared_groups():
+        return True
+    # Shards may begin as one constant. A bias is sharded if its weight is, and a norm has only vectors.
+    own = [other for other in model.weights.values() if ranks[0] in other.parameters]
     module = parameter.name.rpartition(".")[0]
-    siblings = (
-        {first[rank].before for rank in ranks if rank in first}
-        for first in firsts
-        if next(iter(first.values())).parameter.name.rpartition(".")[0] == module
+    if calls and module and len(parameter.shape) <= 1:
+        siblings = (other for other in own if other.parameter.name.rpartition(".")[0] == module)
+        return all(other.began_equal(ranks) for other in siblings)
+    drawn = [other for other in own if not other.parameter.constant]
+    return bool(drawn) and all(other.began_equal(ranks) for other in drawn)
+
+
+def _stepped_alike(moments: Sequence[_Moment]) -> bool:
+    """Whether the ranks gave it one gradient in its first step, which no shard gets."""
+    first = moments[0] if moments else None
+    return (
+        first is not None
+        and not first.differs("gradient")
+        and all(sample.gradient is not None for sample in first.samples.values())
     )
-    return bool(module) and len(parameter.shape) <= 1 and all(len(one) <= 1 for one in siblings)
 
 
-def _drift(
-    steps: _Steps, history: _History, ranks: list[int], last: Mapping[int, int | None]
-) -> _Drift | None:
-    shared = {
-        number: {rank: by_rank[rank] for rank in ranks}
-        for number, by_rank in history.items()
-        if by_rank.keys() >= set(ranks)
-    }
-    snapshots: list[tuple[int, bool, Mapping[int, int | None]]] = [
-        (number, after, {rank: sample.after if after else sample.before for rank, sample in samples.items()})
-        for number, samples in shared.items()
-        for after in (False, True)
-    ]
-    at = next((at for at, (_, _, digests) in enumerate(snapshots) if len(set(digests.values())) > 1), None)
-    if at is None:
-        return None
-    number, after, digests = snapshots[at]
-    # Under local SGD replicas differ on purpose, which shows when they become equal again.
-    later = [values for _, _, values in snapshots[at + 1 :]] + [last] * (None not in last.values())
-    if any(len({digests[rank] for rank in same}) > 1 for values in later for same in alike(values)):
-        return None
-    previous = snapshots[at - 1][0] if at else 0
-    if after:
-        when = f"at step {number}"
-    else:
-        when = f"between steps {previous} and {number}" if previous else f"before step {number}"
-    unseen_steps = not after and previous < number - 1
-    evidence = [n for n in shared if n < number or (n == number and (after or unseen_steps))]
+def _is_averaged(moments: Sequence[_Moment]) -> bool:
+    """Whether ranks that had parted were equal again after a reduction."""
+    parted: dict[int, int] = {}
+    for _, steps, samples in moments:
+        if parted and all(step.after_reduction for step in steps.values()):
+            classes = alike({rank: sample.before for rank, sample in samples.items()})
+            if any(len({parted[rank] for rank in same}) > 1 for same in classes):
+                return True
+        parted = {rank: sample.after for rank, sample in samples.items()}
+    return False
+
+
+def _drift(weight: Weight, ranks: _Ranks, moments: Sequence[_Moment]) -> _Drift:
+    updates = {rank: weight.ends[rank].updates for rank in ranks if rank in weight.ends}
+    stepping = (("the step", next((one.place for one in updates.values() if one.place), None)),)
+    if len(classes := alike({rank: one.steps for rank, one in updates.items()})) > 1:
+        took = listed(
+            f"{name_ranks(same)} took {counted(updates[same[0]].steps, 'step')}" for same in classes
+        )
+        fix = "Step on every rank, and let the ranks agree before one skips a step."
+        return _Drift("by the end", ranks, _DriftCause(f"{took.capitalize()}.", stepping, fix))
+    when, evidence = _parting(moments)
+    passes = weight.model.passes.values() if weight.model else ()
+    forwards = (one.forward.inputs for by_rank in passes for one in by_rank.values())
+    forward = next((inputs.place for inputs in forwards if inputs), None)
     # The latest step comes first, since a difference that had no effect on the weights was harmless.
-    for n in reversed(evidence if after or unseen_steps else []):
-        if cause := _cause({rank: steps[n][rank] for rank in ranks}, shared[n], steps):
-            return _Drift(when, tuple(ranks), cause)
-    text = "The optimizers were given the same gradients, options and state, so something else changed them."
-    fix = "Look for code that loads, resets or clamps weights on some ranks only, or draws random numbers."
-    return _Drift(when, tuple(ranks), _DriftCause(text, (("the step", steps[number][ranks[0]].place),), fix))
+    cause = next(filter(None, (_cause(moment, forward) for moment in reversed(evidence))), None)
+    if cause is None and len({one.rates for one in updates.values()}) > 1:
+        cause = _DriftCause("The learning rate differed in some step.", stepping, _SCHEDULE_ALIKE)
+    if cause is None and moments:
+        text = "The steps that were observed do not explain it, so something else changed them."
+        cause = _DriftCause(text, (("the step", moments[0].steps[ranks[0]].place),), _SOMETHING_ELSE)
+    if cause is None:
+        lines = ("the module is made", weight.parameter.made), ("the forward", forward)
+        cause = _DriftCause("No optimizer steps them, so other code changed them.", lines, _SOMETHING_ELSE)
+    return _Drift(when, ranks, cause)
 
 
-def _cause(step: Mapping[int, Step], samples: Mapping[int, Sample], steps: _Steps) -> _DriftCause | None:
-    def differs(field: str) -> bool:
-        return len({getattr(sample, field) for sample in samples.values()}) > 1
+def _parting(moments: Sequence[_Moment]) -> tuple[str, Sequence[_Moment]]:
+    """When the samples first differ, and the steps that may tell why."""
+    previous = 0
+    for at, moment in enumerate(moments):
+        number = moment.number
+        if moment.differs("before"):
+            when = f"between steps {previous} and {number}" if previous else f"before step {number}"
+            return f"first {when}", moments[: at + 1] if previous < number - 1 else ()
+        if moment.differs("after"):
+            return f"first at step {number}", moments[: at + 1]
+        previous = number
+    return "by the end", moments
+
+
+def _cause(moment: _Moment, forward: Place) -> _DriftCause | None:
+    _, steps, samples = moment
 
     def lines(what: str, name: str) -> tuple[tuple[str, Place], ...]:
-        ranks = {rank: one.lines[name] for rank, one in step.items() if name in one.lines}
+        ranks = {rank: one.lines[name] for rank, one in steps.items() if name in one.lines}
         return tuple((f"{what} on {name_ranks(same)}", ranks[same[0]]) for same in alike(ranks))
 
-    rank = min(step)
-    made = (("the optimizer is made", step[rank].lines.get("made")), ("it steps", step[rank].place))
-    if differs("gradient"):
-        forwards = (by_rank[rank].forward for by_rank in steps.values() if rank in by_rank)
-        forward = next((seen.place for seen in forwards if seen), None)
-        return _unreduced(step[rank], list(samples.values()), forward, made)
-    if differs("options"):
+    step = steps[min(steps)]
+    made = (("the optimizer is made", step.lines.get("made")), ("it steps", step.place))
+    # A sample may miss the few rows of an embedding that have a gradient.
+    missed = all(one.gradient is None and one.route in ("no_sync", "bypassed") for one in samples.values())
+    if moment.differs("gradient") or missed:
+        return _unreduced(step, list(samples.values()), forward, made)
+    if moment.differs("options"):
         options = {rank: dict(sample.options) for rank, sample in samples.items()}
         names = sorted({name for own in options.values() for name in own})
         name = next(name for name in names if len({own.get(name) for own in options.values()}) > 1)
@@ -155,9 +192,9 @@ def _cause(step: Mapping[int, Step], samples: Mapping[int, Sample], steps: _Step
         return _DriftCause(
             f"The gradients were equal, but {'the learning rate' if name == 'lr' else name} was {shown}.",
             lines("the scheduler steps", "scheduled") or lines("state is loaded", "loaded") or made,
-            "Step the scheduler on every rank, and reduce any metric before it is given to the scheduler.",
+            _SCHEDULE_ALIKE,
         )
-    if differs("state"):
+    if moment.differs("state"):
         return _DriftCause(
             "The gradients were equal, but the optimizer's state was not.",
             lines("state is loaded", "loaded") or made,
@@ -215,8 +252,7 @@ def _word(drift: _Drift, names: Sequence[str]) -> Finding:
     return advice(
         "replicas-drift",
         drift.ranks,
-        f"Replicas drift: {subject} between {name_ranks(drift.ranks)}, first {drift.when}. "
-        + drift.cause.text,
+        f"Replicas drift: {subject} between {name_ranks(drift.ranks)}, {drift.when}. " + drift.cause.text,
         drift.cause.lines,
         *which,
         drift.cause.fix,

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from everyrank._core.model.findings import Finding
-from everyrank._rules.advice.observations import Place
+from everyrank._rules.advice.observations import Broken, Place
+from everyrank._rules.checker.calls import Line
 
 _Value = TypeVar("_Value", bound=Hashable)
 
@@ -20,7 +21,7 @@ def advice(
     name: str = "",
 ) -> Finding:
     """`lines` are the user's, each with what happens there. `name` narrows what `ignore` would silence."""
-    known = [(what, place) for what, place in dict.fromkeys(lines) if place is not None]
+    known = [(what, place) for what, place in lines if place is not None]
     width = max((len(what) for what, _ in known), default=0)
     silencer = f"{code}:{name}" if name else code
     details = (
@@ -29,6 +30,29 @@ def advice(
         f'If it is meant, silence this with ignore="{silencer}", or a command\'s --ignore.',
     )
     return Finding(code, "advice", tuple(sorted(ranks)), summary[0].upper() + summary[1:], details)
+
+
+def not_observed(ranks: Iterable[int], reasons: Iterable[str]) -> Finding:
+    summary = f"The ranks were not fully observed: {'; '.join(reasons)}."
+    return advice("not-observed", ranks, summary, (), "So a lack of other advice proves nothing.")
+
+
+def own_fault(broken: Sequence[tuple[int, Broken]]) -> Finding:
+    """It offers no way to silence it, since the user has done nothing that could be meant."""
+    faults = dict.fromkeys(one for _, one in broken)
+    subjects = " or ".join(dict.fromkeys(one.subject for one in faults))
+    return Finding(
+        "not-observed",
+        "advice",
+        tuple(sorted({rank for rank, _ in broken})),
+        f"everyrank itself failed, and did not check {subjects} to the end. Please report this.",
+        (*(f"  {one.error}" for one in faults), "The program was not affected, and all other advice holds."),
+    )
+
+
+def called_from(what: str, lines: Sequence[Line]) -> list[tuple[str, Place]]:
+    """The line to change may be that of a helper's caller."""
+    return [("  called from" if at else what, line) for at, line in enumerate(lines)]
 
 
 def listed(names: Iterable[str], most: int = 4) -> str:

@@ -185,7 +185,7 @@ class Checker:
             self._report(wording.stall(stall, self.matcher), [need.op for need in stall.values()])
 
     def _report(self, finding: Finding, ops: Collection[Op]) -> bool:
-        if finding.code in self._ignore:
+        if finding.code in self._ignore or finding.grade in self._ignore:
             return False
         key = (finding.code, frozenset(op.call.site.lines[:1] for op in ops) or finding)
         alike = sum(other.grade == finding.grade for other in self.findings)
@@ -197,6 +197,9 @@ class Checker:
                 lines = (line for op in ops for line in op.call.site.lines)
                 exits = early_exits.describe(lines, self._source_of)
                 finding = replace(finding, details=(*finding.details, *exits))
+            if finding.grade == "error" and ops:
+                skips = wording.skipped_steps(finding, ops, self.matcher)
+                finding = replace(finding, details=(*finding.details, *skips))
             self.findings.append(finding)
         return True
 

@@ -15,6 +15,7 @@ CODE_OF = {
     "shape": "shape-differs",
     "length": "shape-differs",
     "strides": "strided-tensor",
+    "tag": "tags-ignored",
 }
 """Each aspect in which calls can differ, the most serious first."""
 

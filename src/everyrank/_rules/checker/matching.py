@@ -25,7 +25,7 @@ from everyrank._rules.checker.calls import (
 )
 from everyrank._rules.checker.group_creation import Creation, Creations
 from everyrank._rules.checker.point_to_point import Messages
-from everyrank._rules.checker.state import GroupOrder, Meeting, Op, RankState, Wait
+from everyrank._rules.checker.state import Facts, GroupOrder, Meeting, Op, RankState, Wait
 
 
 class Mismatch(NamedTuple):
@@ -89,7 +89,7 @@ class Matcher:
         if state.errored and call.site.handling:
             # Cleaning up after a lost connection is no part of the program that the other ranks are running.
             self._stop_matching(rank, call.group)
-        op = state.ops[number] = Op(rank, call, time)
+        op = state.ops[number] = Op(rank, call, time, state.facts)
         state.recent.append(op)
         state.raised = ()
 
@@ -229,6 +229,9 @@ class Matcher:
     def observed(self, rank: int, observation: object) -> None:
         self.observations[rank].append(observation)
 
+    def learned(self, rank: int, facts: Facts) -> None:
+        self.ranks[rank].facts = {**self.ranks[rank].facts, **facts}
+
     def progressed(self, rank: int, steps: int, batches: int) -> None:
         self.ranks[rank].steps, self.ranks[rank].batches = steps, batches
 
@@ -315,6 +318,8 @@ class Matcher:
     def _paired(self, pair: tuple[Op, Op] | None) -> None:
         if pair is not None:
             send, receive = pair
+            if send.call.tag != receive.call.tag and self.messages.crosses(send, receive):
+                self._mismatch(["tag"], {op.rank: op for op in pair}, None, send.call, receive.call)
             if aspects := compare.messages(send.call, receive.call):
                 self._mismatch(aspects, {op.rank: op for op in pair}, None, send.call, receive.call)
 

@@ -10,6 +10,8 @@ from itertools import count
 from everyrank._rules.checker.calls import Group
 from everyrank._rules.checker.state import Op
 
+_MOST_TAGS = 4096
+
 _Address = tuple[Group, int, int]
 """The group, the receiver and the tag."""
 
@@ -28,6 +30,8 @@ class Messages:
     def __init__(self) -> None:
         self._inboxes: dict[_Address, _Inbox] = {}
         self._pairs = count()
+        self._stray_tags: dict[tuple[Group, int, int], tuple[set[int], set[int]]] = {}
+        """From one rank to another: the tags of the sends, and of the receives, that met another tag."""
 
     def add(self, op: Op) -> tuple[Op, Op] | None:
         """File a send or a receive, and return the send and the receive if that completes a pair."""
@@ -43,6 +47,17 @@ class Messages:
             inbox.any_source = op
             return None
         return self._queue(address, sender, op)
+
+    def crosses(self, send: Op, receive: Op) -> bool:
+        """Takes a pair whose tags differ. Tells whether a tag shows that another partner was meant."""
+        sent, received = self._stray_tags.setdefault(
+            (send.call.group, send.rank, receive.rank), (set(), set())
+        )
+        crossed = send.call.tag in received or receive.call.tag in sent
+        if len(sent) + len(received) < _MOST_TAGS:
+            sent.add(send.call.tag)
+            received.add(receive.call.tag)
+        return crossed
 
     def resolve(self, op: Op, sender: int | None) -> tuple[Op, Op] | None:
         """An unpaired call has ended, which settles it if it is a receive from any rank."""

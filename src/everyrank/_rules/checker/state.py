@@ -4,11 +4,26 @@ from __future__ import annotations
 
 import math
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
-from everyrank._rules.checker.calls import PATIENCE, Call, Group
+from everyrank._rules.checker.calls import PATIENCE, Call, Group, Line
+
+BUFFER = "buffer"
+SCALER = "scaler", ""
+
+
+class Fact(NamedTuple):
+    """Something about a rank that may explain a finding, if it is not so on the others."""
+
+    text: str
+    line: Line | None = None
+
+
+Facts = Mapping[tuple[str, str], Fact]
+"""By kind and name."""
 
 
 class Op:
@@ -20,6 +35,7 @@ class Op:
         "call",
         "cut_off",
         "ended",
+        "facts",
         "index",
         "meeting",
         "own_channel",
@@ -30,10 +46,12 @@ class Op:
         "timed",
     )
 
-    def __init__(self, rank: int, call: Call, began: float):
+    def __init__(self, rank: int, call: Call, began: float, facts: Facts):
         self.rank = rank
         self.call = call
         self.began = began
+        self.facts = facts
+        """As they were when it was made."""
         self.ended: float | None = None
         self.accepted = False
         self.raised = False
@@ -146,6 +164,7 @@ class RankState:
     may_still_call: bool = True
     """Even if it has finished, there may be more calls: its stream has not ended, or it left threads."""
 
+    facts: Facts = field(default_factory=dict)
     calls: int = 0
     """How many collectives, sends and receives it has made, and their bytes."""
     nbytes: int = 0

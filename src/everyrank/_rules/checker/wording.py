@@ -7,12 +7,12 @@ from collections.abc import Collection, Iterable, Sequence
 from everyrank._core.model.codes import CODES
 from everyrank._core.model.findings import Finding
 from everyrank._rules.checker import compare, phrases
-from everyrank._rules.checker.calls import GATE, POINT_TO_POINT, Call, share
+from everyrank._rules.checker.calls import GATE, POINT_TO_POINT, Call, Site, share
 from everyrank._rules.checker.group_creation import Creation, is_hashed
 from everyrank._rules.checker.matching import Matcher, Mismatch
 from everyrank._rules.checker.phrases import Row, ranks, table, verb
 from everyrank._rules.checker.stalls import Stall
-from everyrank._rules.checker.state import Meeting, Op
+from everyrank._rules.checker.state import BUFFER, SCALER, Fact, Meeting, Op
 
 _SAME_ORDER = "Every rank of a group must make the same calls in the same order."
 _ALL_CALL = "Every rank, member or not, must make the same new_group calls in the same order."
@@ -30,7 +30,11 @@ _RULES = {
     "shape": "Elements are paired by their position in memory. If that is meant, flatten the tensors first.",
     "length": "The end of the receiver's buffer keeps its old values, and NCCL would hang. Use equal sizes.",
     "strides": "gloo pairs elements by their position in memory. Call .contiguous() on every rank.",
+    "tag": "NCCL ignores tags, and pairs messages by their order. Receive them in the order of sending.",
 }
+_BUFFERS = "DDP broadcasts the model's buffers, and these differ:"
+_EQUAL_BUFFERS = "Give it one shape on all ranks, make it a plain attribute, or pass broadcast_buffers=False."
+_SKIP_TOGETHER = "Where ranks hold different gradients, use a ShardedGradScaler, so that all skip or none."
 _FLAGS = {
     "never-awaited": (
         "{who} started {name} and never waited for it.",
@@ -74,18 +78,49 @@ def mismatch(found: Mismatch, matcher: Matcher) -> Finding:
         summary += f"which expects {expected}."
     else:
         summary = f"The ranks disagree on the {' and the '.join(found.aspects)} in {_name(ops)}."
+    buffers = _buffers(ops)
     details = [
         f"Call {meeting.index + 1} on {where} differs:",
         *table((phrases.row(op, inner=aspect != "operation") for op in ops), keep=culprits),
-        f"{_matched_before(meeting)}{_RULES[aspect]}",
+        f"{_matched_before(meeting)}{_BUFFERS if buffers else _RULES[aspect]}",
+        *([*buffers, _EQUAL_BUFFERS] if buffers else []),
     ]
     if CODES[code] == "error":
         details += divergences(matcher, unless=meeting)
     return _finding(code, ops, summary, details)
 
 
+def _buffers(ops: Sequence[Op]) -> list[str]:
+    """Rows for the first buffers whose shapes differ, if the calls are DDP's broadcast of those."""
+    if not all(op.call.op == "broadcast" and not op.call.site.api for op in ops):
+        return []
+    subjects = dict.fromkeys(subject for op in ops for subject in op.facts if subject[0] == BUFFER)
+    differing = [subject for subject in subjects if len({op.facts.get(subject) for op in ops}) > 1]
+    rows = [
+        Row(op.rank, op.facts.get(subject, Fact(f"there is no buffer {subject[1]}")).text)
+        for subject in differing[:2]
+        for op in ops
+    ]
+    return table(rows) if rows else []
+
+
+def skipped_steps(finding: Finding, ops: Iterable[Op], matcher: Matcher) -> list[str]:
+    facts = {rank: matcher.ranks[rank].facts for rank in finding.ranks} | {op.rank: op.facts for op in ops}
+    skips = {rank: own.get(SCALER, Fact("no step was skipped")) for rank, own in facts.items()}
+    if len({fact.text for fact in skips.values()}) < 2:
+        return []
+    rows = (Row(rank, text, Site((line,) if line else ())) for rank, (text, line) in skips.items())
+    return ["The ranks did not skip the same steps:", *table(rows), _SKIP_TOGETHER]
+
+
 def _message_mismatch(code: str, aspect: str, ops: Sequence[Op]) -> Finding:
     send, receive = sorted(ops, key=lambda op: op.call.op != "send")
+    if aspect == "tag":
+        summary = (
+            f"Rank {receive.rank}'s receive with tag {receive.call.tag} gets rank {send.rank}'s message "
+            f"with tag {send.call.tag}."
+        )
+        return _finding(code, ops, summary, [*table(map(phrases.row, ops)), _RULES[aspect]])
     what = "size" if aspect == "length" else aspect
     summary = f"The {what} that rank {send.rank} sends is not the one that rank {receive.rank} expects."
     rule = {

@@ -29,7 +29,7 @@ from everyrank._rank.worker import process_state, rank_locals
 from everyrank._rank.worker import world as worlds
 from everyrank._rank.worker.exceptions import Stopped
 from everyrank._rank.worker.link import Link
-from everyrank._rules.advice.rules import not_observed
+from everyrank._rules.advice.text import not_observed
 
 if TYPE_CHECKING:
     from everyrank._launch.engines.thread.world import RankThread, ThreadWorld

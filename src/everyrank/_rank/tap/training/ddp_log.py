@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
 from everyrank._core.compat import torch_training
-from everyrank._rank.tap.recorder import Recorder
+from everyrank._rank.inspection.modules import named_tensors
 from everyrank._rank.tap.training import user_lines
+from everyrank._rank.tap.training.log import Log, Observer
 from everyrank._rules.advice.observations import Place, UnusedParameters
 from everyrank._rules.checker.calls import UNCHECKED
+from everyrank._rules.checker.state import BUFFER, Fact
 
 _alive: Any = WeakIdKeyDictionary()
 """A pooled rank may have made one in an earlier test."""
@@ -31,22 +34,42 @@ class _Forward(NamedTuple):
     place: Place
 
 
-class DdpLog:
-    def __init__(self, recorder: Recorder, emit: Callable[[object], None]) -> None:
-        self._recorder = recorder
-        self._emit = emit
+class DdpLog(Log):
+    subject = "DistributedDataParallel"
+
+    def __init__(self, observer: Observer) -> None:
+        super().__init__(observer)
+        self._recorder = observer.recorder
+        self._shapes: dict[str, torch.Size] = {}
         self._serials = itertools.count(1)
         self._last: dict[int, _Forward] = {}
         self._told: set[UnusedParameters] = set()
 
+    def wrapping(self, module: object) -> None:
+        if isinstance(module, nn.Module):
+            self._note_buffers(module)
+
+    def _note_buffers(self, module: nn.Module) -> None:
+        """DDP broadcasts them as one tensor, so a mismatch would not tell which one differs."""
+        shapes = {name: buffer.shape for name, buffer in torch_training.broadcast_buffers(module)}
+        if changed := [name for name, shape in shapes.items() if self._shapes.get(name) != shape]:
+            self._shapes |= shapes
+            facts = {
+                (BUFFER, name): Fact(f"the buffer {name} has the shape {list(shapes[name])}")
+                for name in changed
+            }
+            self._recorder.queue.append(("learned", facts))
+
     def forward(self, ddp: DistributedDataParallel) -> None:
+        if ddp.broadcast_buffers:
+            self._note_buffers(ddp.module)
         if torch.is_grad_enabled():
             reduced = ddp.require_backward_grad_sync
             self._last[id(ddp)] = _Forward(
                 next(self._serials), reduced, None if reduced else user_lines.here()
             )
 
-    def refused(self, ddp: DistributedDataParallel, error: RuntimeError) -> None:
+    def refused(self, error: RuntimeError, ddp: DistributedDataParallel) -> None:
         self._tell_unused(ddp, torch_training.unused_in(ddp, error), raised=True)
 
     def counts(self) -> dict[int, int]:
@@ -65,7 +88,7 @@ class DdpLog:
         routes: dict[int, tuple[Any, Place]] = {}
         wanted = set(map(id, tensors))
         for ddp in list(_alive):
-            own = [tensor for tensor in ddp.module.parameters() if id(tensor) in wanted]
+            own = [tensor for _, tensor in named_tensors(ddp.module) if id(tensor) in wanted]
             last = self._last.get(id(ddp))
             route: tuple[str, Place] = "reduced", None
             if last is None or last.serial == before.get(id(ddp)):
@@ -82,4 +105,4 @@ class DdpLog:
         unused = UnusedParameters(tuple(names), user_lines.of(ddp).get("made"), raised)
         if names and unused not in self._told:
             self._told.add(unused)
-            self._emit(unused)
+            self.observer.emit(unused)

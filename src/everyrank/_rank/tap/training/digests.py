@@ -1,27 +1,36 @@
 """Short numbers that are equal for equal tensors.
 
-A contiguous tensor on the CPU is read as memory, so no operator runs. Of any other, a few kilobytes are
-copied to the host, which on a real accelerator waits for the current stream.
+A contiguous tensor on the CPU is read as memory, so no operator runs. Any other is copied to the host, which
+on a real accelerator waits for the current stream.
 """
 
 from __future__ import annotations
 
 import ctypes
+import io
+import math
 import sys
 import zlib
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import islice
+from types import ModuleType
+from typing import Any, TypeVar
 
 import torch
 
 from everyrank._core.compat import torch_tensors, torch_training
+from everyrank._rank.inspection.tensors import attribute, tensors_in
+
+_Label = TypeVar("_Label")
 
 _SAMPLE = 1024
 """The elements of a tensor that are looked at, evenly spread."""
 _RUN = 16
 """They are taken so many at a time, since the cost is in the cache lines that are read."""
 _FORMATS: dict[int, Any] = {1: "B", 2: "H", 4: "I", 8: "Q", 16: "Q"}
-_MOST_LEAVES = 8
+_MOST_LEAVES, _MOST_ITEMS = 8, 32
+_SUMMED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _EMPTY = memoryview(b"")
 _AnyLength = ctypes.c_char * (1 << 46)
 """One type for all tensors, since ctypes builds a class for each length."""
@@ -40,9 +49,7 @@ def sample(tensor: torch.Tensor) -> bytes | None:
                 return _memory(plain).tobytes()
             width = _RUN * plain.element_size()
             return _memory(plain).cast("B")[: runs * width].cast("B", (runs, width))[::stride].tobytes()
-        from everyrank import _virtual_gpu
-
-        with torch_training.no_modes(), _virtual_gpu.unobserved():
+        with _unseen(plain):
             flat = plain.detach().reshape(-1)
             some = flat if stride == 1 else flat[: runs * _RUN].reshape(runs, _RUN)[::stride]
             return _memory(some.cpu().contiguous()).tobytes()
@@ -67,7 +74,11 @@ def of_rows(batch: object, count: int) -> list[int]:
     """One for each row, of those tensors in the batch that have `count` rows. Empty if none has."""
     digests: list[int] = []
     with torch_tensors.plain_tensors():
-        for tensor in leaves(batch):
+        tensors = leaves(batch)
+        # One integer for each row is an index into data that we cannot see, which may be the rank's own.
+        if all(tensor.numel() <= count and not tensor.is_floating_point() for tensor in tensors):
+            return digests
+        for tensor in tensors:
             if type(tensor) is torch.Tensor and tensor.is_cpu and tensor.shape[:1] == (count,):
                 if tensor.layout is not torch.strided or not tensor.is_contiguous():
                     continue
@@ -87,15 +98,91 @@ def of_generators() -> tuple[int, ...]:
 
 
 def leaves(value: object) -> list[torch.Tensor]:
-    return [leaf for leaf, _ in zip(_walk(value, 3), range(_MOST_LEAVES), strict=False)]
+    return [leaf for _, leaf in islice(tensors_in(value, width=_MOST_ITEMS), _MOST_LEAVES)]
 
 
-def _walk(value: object, depth: int) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif depth and isinstance(value, list | tuple | Mapping):
-        for part in value.values() if isinstance(value, Mapping) else value[:_MOST_LEAVES]:
-            yield from _walk(part, depth - 1)
+def of_whole(tensor: torch.Tensor) -> int | None:
+    """Of all its elements."""
+    if (plain := torch_training.local_tensor(tensor)) is None:
+        return None
+    if plain.is_cpu and plain.is_contiguous():
+        return zlib.crc32(_memory(plain))
+    with _unseen(plain):
+        return zlib.crc32(_memory(plain.detach().cpu().contiguous()))
+
+
+def of_value(value: Any, depth: int = 8) -> int:
+    """Of plain data, and of the attributes of any other object."""
+    kind = type(value)
+    if issubclass(kind, torch.Tensor):
+        return of_whole(value) or 0
+    if kind in (bytes, bytearray, io.BytesIO):
+        return zlib.crc32(value.getvalue() if kind is io.BytesIO else value)
+    if kind.__module__ == "numpy" and hasattr(kind, "tobytes"):
+        return 0 if value.dtype.hasobject else zlib.crc32(value.tobytes())
+    if kind in (str, int, float, bool, complex):
+        return zlib.crc32(ascii(value).encode())
+    base: Any = next((base for base in (dict, set, frozenset, list, tuple) if issubclass(kind, base)), None)
+    if not depth or issubclass(kind, type | ModuleType):
+        return 0
+    if base is None:
+        return 0 if (own := attribute(value, "__dict__")) is None else of_value(own, depth - 1)
+    parts = [
+        of_value(part, depth - 1) for part in (dict.items(value) if base is dict else base.__iter__(value))
+    ]
+    return hash(tuple(parts if base in (list, tuple) else sorted(parts)))
+
+
+def number(tensor: object) -> float | None:
+    """The value of a tensor that has one real element."""
+    plain = torch_training.local_tensor(tensor) if isinstance(tensor, torch.Tensor) else None
+    if plain is None or plain.numel() != 1 or not plain.is_floating_point():
+        return None
+    with _unseen(plain):
+        return float(plain.item())
+
+
+def not_finite(labelled: Iterable[tuple[_Label, torch.Tensor]]) -> list[_Label]:
+    """The labels of the tensors that hold a NaN or an infinity. It waits once for each device."""
+    by_device: dict[torch.device, list[tuple[_Label, torch.Tensor]]] = {}
+    for label, tensor in labelled:
+        if (plain := _floats(tensor)) is not None:
+            by_device.setdefault(plain.device, []).append((label, plain))
+    found: list[_Label] = []
+    for some in by_device.values():
+        with _unseen(some[0][1]):
+            sums = torch.stack([plain.sum() for _, plain in some]).tolist()
+            # A sum may overflow by itself.
+            doubtful = (one for one, total in zip(some, sums, strict=True) if not math.isfinite(total))
+            found += [label for label, plain in doubtful if not plain.isfinite().all()]
+    return found
+
+
+def is_a_mask(tensor: torch.Tensor) -> bool:
+    """Whether it holds infinities, and no NaN."""
+    if (plain := _floats(tensor)) is None or not not_finite([(None, plain)]):
+        return False
+    with _unseen(plain):
+        return not plain.isnan().any()
+
+
+def _floats(tensor: torch.Tensor) -> torch.Tensor | None:
+    plain = torch_training.local_tensor(tensor)
+    return plain if plain is not None and plain.dtype in _SUMMED and plain.numel() else None
+
+
+@contextmanager
+def _unseen(tensor: torch.Tensor) -> Iterator[None]:
+    """Hides operators from autograd, from modes and from the virtual GPUs' search for races."""
+    with ExitStack() as stack:
+        for context in (torch.no_grad(), torch_training.no_modes()):
+            stack.enter_context(context)
+        if tensor.is_cuda:
+            from everyrank import _virtual_gpu
+
+            stack.enter_context(_virtual_gpu.unobserved())
+            stack.enter_context(torch_training.syncs_allowed())
+        yield
 
 
 def _stride(count: int) -> int:

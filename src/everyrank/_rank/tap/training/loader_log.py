@@ -1,20 +1,37 @@
-"""Notes which rows the first batches of each DataLoader hold, and whether an optimizer trained on them."""
+"""Notes which rows the first batches of each DataLoader hold, and whether a model trained on them.
+
+Objects are read through their attributes' dictionaries, since even `len` may draw random numbers.
+"""
 
 from __future__ import annotations
 
 import zlib
 from array import array
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections import Counter, deque
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, Subset, WeightedRandomSampler
 from torch.utils.weak import WeakIdKeyDictionary
 
+from everyrank._core.compat import torch_training
+from everyrank._rank.inspection.tensors import attribute
 from everyrank._rank.tap.training import digests, user_lines
-from everyrank._rules.advice.observations import Epoch, OptimizerKey, Place, RepeatedShuffle, Seen
+from everyrank._rank.tap.training.log import Log, Observer
+from everyrank._rules.advice.observations import (
+    Epoch,
+    Evaluated,
+    Loader,
+    ModelKey,
+    RepeatedShuffle,
+    Rows,
+    Seen,
+)
 
 _MOST_ROWS = 1024
+_MOST_WRAPPERS = 8
+_MOST_EVALUATIONS = 16
 _LEAST_REPEATED = 4
 """So many rows in the same order are no accident."""
 
@@ -23,101 +40,155 @@ class _Pass:
     """One epoch of one loader."""
 
     def __init__(self, loader: DataLoader[Any], previous: _Pass | None) -> None:
-        self.lines: tuple[Place, Place] = user_lines.of(loader).get("made"), user_lines.here()
-        self.dataset = loader.dataset
-        self.sampler = _innermost(loader.batch_sampler or loader.sampler)
+        sampler = _innermost(loader)
+        own = _attributes(sampler)
+        divides = issubclass(type(sampler), DistributedSampler)
+        made = user_lines.of(sampler).get("made") if divides else user_lines.latest.get("sampler")
+        self.loader = Loader(user_lines.of(loader).get("made"), user_lines.here(), made, divides)
+        self.shuffles = own.get("shuffle") is True
+        # These draw rows by chance, so that ranks are bound to share some.
+        self.by_chance = issubclass(type(sampler), WeightedRandomSampler) or (
+            issubclass(type(sampler), RandomSampler) and torch_training.draws_by_chance(own)
+        )
+        self.length = self.shards = self.shard = 0
+        self.subset: Seen | None = previous.subset if previous else None
+        # A subclass may give its rank and its count another meaning, as repeated augmentation does.
+        if divides and type(sampler).__iter__ is DistributedSampler.__iter__:
+            self.length, self.shards, self.shard = (
+                own.get(n, 0) for n in ("total_size", "num_replicas", "rank")
+            )
+            self.subset = self.subset or _subset(_attributes(loader).get("dataset"))
         self.order: list[int] = []
-        self.rows: dict[int, int] = {}
+        self.count = self.highest = 0
+        """Of all the indices."""
         self.drawn: deque[list[int]] = deque()
         """The indices of batches that workers are still loading."""
+        self.rows: dict[int, int] = {}
+        """Those that have not been reported."""
         self.waiting: dict[int, int] = {}
         """The latest batch's rows. They count once another follows, since the last is padded with repeats."""
         self.batches = 0
-        self.optimizers: set[OptimizerKey] = set()
+        self.models: set[ModelKey] = set()
+        self.first_for: list[ModelKey] = []
+        self.earlier: tuple[list[int], set[ModelKey]] = [], set()
         # Code that takes one batch and stops is only inspecting the data, so a repeated order is fine.
-        self.earlier = (
-            (previous.order, previous.optimizers) if previous and previous.batches > 1 else ([], set())
-        )
+        if previous is not None:
+            self.earlier = (previous.order, previous.models) if previous.batches > 1 else previous.earlier
 
 
-class LoaderLog:
-    def __init__(self, emit: Callable[[object], None]) -> None:
-        self._emit = emit
+class LoaderLog(Log):
+    subject = "the loaders"
+
+    def __init__(self, observer: Observer) -> None:
+        super().__init__(observer)
         self._by_iterator: Any = WeakIdKeyDictionary()
         self._by_loader: Any = WeakIdKeyDictionary()
         self._latest: _Pass | None = None
-        self._first: dict[OptimizerKey, tuple[Epoch, dict[int, int]]] = {}
+        self._models: set[ModelKey] = set()
         self._repeats = False
+        self._evaluated: dict[Evaluated, _Pass] = {}
+        self._whole_passes: Counter[Loader] = Counter()
+
+    def latest(self) -> Loader | None:
+        return self._latest.loader if self._latest else None
+
+    def made(self, _: None, batches: object, loader: DataLoader[Any]) -> None:
+        self.began(batches, loader)
 
     def began(self, batches: object, loader: DataLoader[Any]) -> None:
         self._by_iterator[batches] = self._by_loader[loader] = _Pass(loader, self._by_loader.get(loader))
 
-    def drew(self, batches: object, indices: object) -> None:
+    def drew(self, indices: Any, batches: object) -> None:
         epoch: _Pass | None = self._by_iterator.get(batches)
-        if epoch is not None and len(epoch.order) < _MOST_ROWS:
-            some: list[Any] = indices if isinstance(indices, list) else [indices]
-            if all(type(index) is int for index in some):
+        some = indices if type(indices) is list else [indices]
+        if epoch is None or not (epoch.shards or len(epoch.order) < _MOST_ROWS):
+            return
+        if some and all(type(index) is int for index in some):
+            epoch.count, epoch.highest = epoch.count + len(some), max(epoch.highest, *some)
+            if len(epoch.order) < _MOST_ROWS:
                 epoch.order += some
-                epoch.drawn.append(some)
+                epoch.drawn.append(list(some))
+            if epoch.count * epoch.shards == epoch.length and not epoch.models:
+                self._ended(epoch)
 
-    def gave(self, batches: object, batch: object) -> None:
+    def _ended(self, epoch: _Pass) -> None:
+        number = self._whole_passes[epoch.loader] = self._whole_passes[epoch.loader] + 1
+        if number <= _MOST_EVALUATIONS:
+            whole = Evaluated(epoch.loader, number, epoch.length, epoch.shards, epoch.shard, epoch.highest)
+            self._evaluated[whole] = epoch
+
+    def gave(self, batch: object, batches: object) -> None:
+        self.observer.progress.batches += 1
         epoch = self._latest = self._by_iterator.get(batches)
-        if epoch is not None:
-            epoch.batches += 1
-            if epoch.drawn and not epoch.earlier[1]:
-                indices = epoch.drawn.popleft()
-                contents = digests.of_rows(batch, len(indices)) or [0] * len(indices)
-                epoch.rows.update(epoch.waiting)
-                epoch.waiting = dict(zip(_in_whole(epoch.dataset, indices), contents, strict=True))
-
-    def trained(self, optimizer: OptimizerKey) -> tuple[Place, Place] | None:
-        """An optimizer steps, so the latest batch was for training. Returns the lines of its loader."""
-        epoch = self._latest
         if epoch is None:
-            return None
-        if optimizer not in epoch.optimizers:
-            epoch.optimizers.add(optimizer)
-            if optimizer not in self._first:
-                self._first[optimizer] = _described(epoch, optimizer), epoch.rows
-        order, optimizers = epoch.earlier
-        if optimizer in optimizers and not self._repeats and getattr(epoch.sampler, "shuffle", None) is True:
+            return
+        epoch.batches += 1
+        if epoch.drawn and not (epoch.earlier[1] or epoch.by_chance):
+            indices = epoch.drawn.popleft()
+            contents = digests.of_rows(batch, len(indices)) or [0] * len(indices)
+            epoch.rows.update(epoch.waiting)
+            whole = _in_whole(torch_training.dataset_of(batches), indices)
+            epoch.waiting = dict(zip(whole, contents, strict=True))
+
+    def trained(self, model: ModelKey) -> None:
+        """A backward pass has run, so the latest batch was for training."""
+        if (epoch := self._latest) is None:
+            return
+        epoch.models.add(model)
+        if model not in self._models:
+            self._models.add(model)
+            epoch.first_for.append(model)
+            self.observer.emit(
+                Epoch(model, epoch.loader, epoch.length, epoch.shards, epoch.shard, epoch.subset)
+            )
+        rows, epoch.rows = epoch.rows, {}
+        for first in epoch.first_for if rows else ():
+            self.observer.emit(Rows(first, rows))
+        order, models = epoch.earlier
+        if model in models and epoch.shuffles and not self._repeats:
             shared = min(len(order), len(epoch.order))
             if shared >= _LEAST_REPEATED and order[:shared] == epoch.order[:shared]:
                 self._repeats = True
-                self._emit(RepeatedShuffle(epoch.lines))
-        return epoch.lines
+                self.observer.emit(RepeatedShuffle(epoch.loader))
 
-    def finish(self) -> None:
-        for epoch, rows in self._first.values():
-            self._emit(epoch._replace(rows=rows) if epoch.length else epoch)
-
-
-def _described(epoch: _Pass, optimizer: OptimizerKey) -> Epoch:
-    sampler, dataset = epoch.sampler, epoch.dataset
-    # These draw rows by chance, so that ranks are bound to share some.
-    by_chance = isinstance(sampler, WeightedRandomSampler) or (
-        isinstance(sampler, RandomSampler)
-        and (sampler.replacement or sampler.num_samples != len(sampler.data_source))
-    )
-    length = len(dataset) if epoch.order and not by_chance and hasattr(dataset, "__len__") else 0
-    described = Epoch(optimizer, epoch.lines, length, {})
-    # A subclass may give its rank and its count another meaning, as repeated augmentation does.
-    if type(sampler).__iter__ is DistributedSampler.__iter__:
-        described = described._replace(shards=sampler.num_replicas, shard=sampler.rank)
-    if isinstance(dataset, Subset):
-        members = array("q", sorted(_in_whole(dataset, range(len(dataset)))))
-        described = described._replace(subset=Seen(zlib.crc32(members), user_lines.of(dataset).get("made")))
-    return described
+    def settle(self) -> None:
+        for whole, epoch in self._evaluated.items():
+            if not epoch.models:
+                self.observer.emit(whole)
+        self._evaluated.clear()
 
 
-def _innermost(sampler: Any) -> Any:
+def _attributes(holder: object) -> dict[str, Any]:
+    own = attribute(holder, "__dict__")
+    return own if type(own) is dict else {}
+
+
+def _innermost(holder: object) -> Any:
     """Batch samplers, and the wrappers of frameworks, hold the sampler that orders the rows."""
-    while (inner := getattr(sampler, "batch_sampler", getattr(sampler, "sampler", None))) is not None:
-        sampler = inner
-    return sampler
+    for _ in range(_MOST_WRAPPERS):
+        own = _attributes(holder)
+        inner = [own[name] for name in ("batch_sampler", "sampler") if own.get(name) is not None]
+        if not inner:
+            break
+        holder = inner[0]
+    return holder
 
 
-def _in_whole(dataset: object, indices: Sequence[int]) -> Sequence[int]:
-    while isinstance(dataset, Subset):
-        indices, dataset = [int(dataset.indices[index]) for index in indices], dataset.dataset
-    return indices
+def _indices(dataset: object) -> Any:
+    """Those of a `Subset`, if reading them runs none of the user's code."""
+    indices = _attributes(dataset).get("indices") if issubclass(type(dataset), Subset) else None
+    plain = type(indices) in (list, tuple, range) or type(indices).__module__ == "numpy"
+    return indices if plain or (type(indices) is torch.Tensor and indices.is_cpu) else None
+
+
+def _in_whole(dataset: object, rows: Sequence[int]) -> Sequence[int]:
+    while (indices := _indices(dataset)) is not None:
+        rows, dataset = [int(indices[row]) for row in rows], _attributes(dataset).get("dataset")
+    return rows
+
+
+def _subset(dataset: object) -> Seen | None:
+    if (indices := _indices(dataset)) is None:
+        return None
+    members = array("q", sorted(_in_whole(dataset, range(len(indices)))))
+    return Seen(zlib.crc32(members), user_lines.of(dataset).get("made"))

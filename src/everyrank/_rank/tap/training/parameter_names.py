@@ -1,88 +1,99 @@
-"""Finds an optimizer's parameters their names, and what declares them replicas or shards."""
+"""Finds parameters their names, and the modules that hold them."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
-from types import FrameType
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from everyrank._core.compat import torch_training
-from everyrank._rank.tap.training import digests, user_lines
+from everyrank._core.compat import torch_modules, torch_training
+from everyrank._rank.inspection.modules import LiveModules, joined, named_modules
+from everyrank._rank.inspection.tensors import attribute
+from everyrank._rank.tap.training import user_lines
 from everyrank._rank.tap.training.ddp_log import DdpLog
-from everyrank._rules.advice.observations import Parameter
+from everyrank._rules.advice.observations import Place
 
 
-def describe(
-    tensors: Sequence[torch.Tensor], rank: int, wrappers: DdpLog
-) -> dict[int, tuple[torch.Tensor, Parameter]]:
-    wanted = {id(tensor): tensor for tensor in tensors}
-    found: dict[int, Parameter] = {}
+class Named(NamedTuple):
+    name: str
+    module: nn.Module | None = None
+    variable: str = ""
+    """What the user calls the whole model."""
+    replicas: tuple[int, ...] | None = None
+    wrapped: Place = None
+
+
+def find(wanted: Mapping[int, torch.Tensor], rank: int, wrappers: DdpLog) -> dict[int, Named]:
+    """By id, in the order of each model's parameters. Those that have no name are left out."""
+    found: dict[int, Named] = {}
     for ddp, members in wrappers.owners():
         wrapped = user_lines.of(ddp).get("made")
-        for name, tensor in ddp.module.named_parameters():
-            if id(tensor) in wanted:
-                equal = (rank,) if name in ddp.parameters_to_ignore else members
-                found[id(tensor)] = Parameter(name, (), replicas=equal, wrapped=wrapped)
-    if others := wanted.keys() - found.keys():
-        found = _undeclared(others, alone=not found) | found
-    described, taken = {}, set()
-    for place, (key, tensor) in enumerate(wanted.items()):
-        known = found.get(key) or Parameter(f"parameter {place} of the optimizer", ())
-        shard, replicas = torch_training.layout_of(tensor, rank)
-        name = f"{known.name} (parameter {place})" if known.name in taken else known.name
-        taken.add(name)
-        described[key] = (
-            tensor,
-            known._replace(
-                name=name,
-                shape=tuple(tensor.shape),
-                shard=shard,
-                replicas=replicas or known.replicas,
-                constant=digests.is_constant(tensor),
-            ),
-        )
-    return described
-
-
-def _undeclared(wanted: set[int], *, alone: bool) -> dict[int, Parameter]:
-    """An optimizer knows no names. They come from the modules in the user's variables, the largest first."""
-    variables = _variables(sys._getframe())
-    modules = {id(value): (name, value) for name, value in variables.items() if isinstance(value, nn.Module)}
-    for holder in variables.values():
-        if not isinstance(holder, nn.Module | type) and type(attributes := _attributes(holder)) is dict:
-            for attribute, value in list(attributes.items()):
-                if issubclass(type(value), nn.Module):
-                    modules.setdefault(id(value), (attribute, value))
-    shares = {
-        key: sum(id(one) in wanted for one in module.parameters()) for key, (_, module) in modules.items()
-    }
-    found: dict[int, Parameter] = {}
-    for key in sorted(filter(shares.get, modules), key=lambda key: -shares[key]):
-        variable, root = modules[key]
-        for path, module in root.named_modules(
-            prefix="" if alone and shares[key] == len(wanted) else variable
-        ):
-            made = user_lines.of(module).get("made")
-            for name, tensor in module.named_parameters(path, recurse=False):
-                found.setdefault(id(tensor), Parameter(name, (), made=made))
+        ignored = torch_training.ignored_by(ddp)
+        for key, name, module in _parameters(ddp.module, ""):
+            if key in wanted:
+                found.setdefault(
+                    key, Named(name, module, "", (rank,) if key in ignored else members, wrapped)
+                )
+    if len(found) == len(wanted):
+        return found
+    variables = _variables()
+    _name_by(_modules_in(variables), wanted, found)
     for name, value in variables.items():
-        found.setdefault(id(value), Parameter(name, ()))
-    return {key: found[key] for key in wanted & found.keys()}
+        if id(value) in wanted:
+            found.setdefault(id(value), Named(name))
+    # FSDP frees the parameters that it gathers, and those are in no module.
+    rest = [key for key, tensor in wanted.items() if key not in found and _may_be_in_a_module(tensor)]
+    if rest:
+        _name_by(((type(root).__name__, root) for root in LiveModules().holding(rest)), wanted, found)
+    return found
 
 
-def _variables(innermost: FrameType) -> dict[str, object]:
+def _may_be_in_a_module(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) and torch_training.local_tensor(tensor) is not None
+
+
+def _name_by(
+    models: Iterable[tuple[str, nn.Module]], wanted: Mapping[int, torch.Tensor], found: dict[int, Named]
+) -> None:
+    """The largest model comes first. Its variable is part of the names, unless it has all the parameters."""
+    missing = wanted.keys() - found.keys()
+    shares = [
+        (len(missing.intersection(key for key, _, _ in _parameters(root, ""))), variable, root)
+        for variable, root in models
+    ]
+    for share, variable, root in sorted(shares, key=lambda entry: -entry[0]):
+        for key, name, module in _parameters(root, "" if share == len(wanted) else variable) if share else ():
+            if key in missing:
+                found.setdefault(key, Named(name, module, variable))
+
+
+def _parameters(root: nn.Module, prefix: str) -> Iterator[tuple[int, str, nn.Module]]:
+    for path, module in named_modules(root, prefix):
+        for name, tensor in torch_modules.parameters(module).items():
+            yield id(tensor), joined(path, name), module
+
+
+def _modules_in(variables: Mapping[str, object]) -> Iterable[tuple[str, nn.Module]]:
+    """Those that a variable holds, and then those that an attribute of a variable holds."""
+    named = list(variables.items())
+    for holder in variables.values():
+        if (
+            not issubclass(type(holder), nn.Module | type)
+            and type(own := attribute(holder, "__dict__")) is dict
+        ):
+            named += own.items()
+    modules: dict[int, tuple[str, nn.Module]] = {}
+    for name, value in named:
+        if issubclass(type(value), nn.Module) and torch_modules.is_built(value):  # type: ignore[arg-type]
+            modules.setdefault(id(value), (name, value))  # type: ignore[arg-type]
+    return modules.values()
+
+
+def _variables() -> dict[str, object]:
     variables: dict[str, object] = {}
-    for frame in user_lines.in_test(innermost):
+    for frame in user_lines.in_test(sys._getframe().f_back):
         variables = {**frame.f_globals, **torch_training.locals_of(frame), **variables}
     return {name: value for name, value in variables.items() if not issubclass(type(value), type(sys))}
-
-
-def _attributes(holder: object) -> object:
-    # Not getattr, which would run the code of a proxy or a lazy object.
-    try:
-        return object.__getattribute__(holder, "__dict__")
-    except AttributeError:
-        return None

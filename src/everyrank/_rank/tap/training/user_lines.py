@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
 from types import FrameType
 from typing import Any
 
@@ -15,7 +17,11 @@ from everyrank._rank.tap.call_sites import line_of
 from everyrank._rules.advice.observations import Place
 from everyrank._rules.checker.calls import Line
 
+_CALLERS = 2
+
 _lines: Any = WeakIdKeyDictionary()
+latest: dict[str, Place] = {}
+"""Where this test last set a `seed`, and made a `sampler`."""
 
 
 def in_test(frame: FrameType | None) -> Iterator[FrameType]:
@@ -26,21 +32,39 @@ def in_test(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def here(frame: FrameType | None = None) -> Place:
-    own = next(in_test(frame or sys._getframe()), None)
-    return own and line_of(own, os.getcwd() + os.sep)
+def stack(frame: FrameType | None = None, most: int = 1 + _CALLERS) -> tuple[Line, ...]:
+    """The user's own line, then its nearest callers."""
+    root = ""
+    with suppress(OSError):  # The program may have removed its folder.
+        root = os.getcwd() + os.sep
+    return tuple(line_of(own, root) for own in islice(in_test(frame or sys._getframe().f_back), most))
+
+
+def here() -> Place:
+    return next(iter(stack(most=1)), None)
 
 
 def note(subject: object, what: str) -> None:
-    lines = _lines.setdefault(subject, {})
-    if (line := here()) is not None:
-        lines[what] = line
+    with suppress(TypeError):  # It has no weak references.
+        lines = _lines.setdefault(subject, {})
+        if (line := here()) is not None:
+            lines[what] = line
 
 
-def note_once(module: object) -> None:
-    # FSDP registers its parameters anew around every forward.
-    if module not in _lines:
+def note_once(module: object) -> bool:
+    """Whether it is new. FSDP registers its parameters anew around every forward."""
+    if new := module not in _lines:
         note(module, "made")
+    return new
+
+
+def note_sampler(sampler: object) -> None:
+    note(sampler, "made")
+    latest["sampler"] = here()
+
+
+def note_seed() -> None:
+    latest["seed"] = here()
 
 
 def of(subject: object) -> dict[str, Line]:
