@@ -29,6 +29,13 @@ MISTAKES = {
     "backward": (twins.backward_without_parameters, "in the backward pass of 1 (Damping)", "0.5 times the"),
     "saliency": (twins.saliency, "in the backward pass of 1 (Damping)"),
     "average": (twins.average_of_weights, "in copy.0", "an average or a copy"),
+    "list": (twins.average_in_a_list, "in copy.", "an average or a copy"),
+    "default device": (twins.with_a_default_device, "raw gradient", "2 times the"),
+    "bfloat16": (
+        partial(twins.reduced_by_hand_and_clipped, clip=twins.CLIPPINGS["in place"], dtype=torch.bfloat16),
+        "step 0",
+        HIDDEN,
+    ),
     "evaluated average": (twins.evaluated_average, "in model2.0", "an average or a copy"),
     "record": (twins.record_of_another_rank, "rank 1: it holds NaN"),
     "evaluation": (twins.evaluation, "forward: 1.output"),

@@ -82,9 +82,11 @@ CLIPPINGS = {
 }
 
 
-def reduced_by_hand_and_clipped(world, clip, wrong=False):
-    model = network()
-    fit(model, batches(world), before=lambda: (average(world, gradients(model), wrong), clip(model)))
+def reduced_by_hand_and_clipped(world, clip, wrong=False, dtype=torch.float32):
+    model = network().to(dtype)
+    fit(
+        model, batches(world).to(dtype), before=lambda: (average(world, gradients(model), wrong), clip(model))
+    )
 
 
 def clipped_unseen(world, wrong=False):
@@ -208,6 +210,21 @@ def average_of_weights(world, wrong=False):
     _kept = [copy.deepcopy(model) for _ in range(world.rank)]
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     fit(DistributedDataParallel(model), batches(world, 3), after=update, optimizer=optimizer)
+
+
+def average_in_a_list(world, wrong=False):
+    def update():
+        torch._foreach_lerp_(means, [p.data for p in model.parameters()], 0.01 * (world.size if wrong else 1))
+
+    model = network()
+    means, _first = ([parameter.detach().clone() for parameter in model.parameters()] for _ in range(2))
+    fit(DistributedDataParallel(model), batches(world, 3), after=update)
+
+
+def with_a_default_device(world, wrong=False):
+    with torch.device("cpu"):
+        reduced_by_hand_and_clipped(world, _in_place)
+        autograd_grad(world, wrong)
 
 
 def evaluated_average(world, wrong=False):

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from everyrank._core.model.engines import traits_of
 from everyrank._core.model.errors import UsageError, own_fault, warn_without_raising
-from everyrank._core.model.observed import Observed
-from everyrank._core.model.outcomes import Status
+from everyrank._core.model.outcomes import Status, Verdict
 from everyrank._core.model.spec import WorldSpec
 from everyrank._front.api import run_context
 from everyrank._front.api.invariance import check_call
@@ -84,6 +83,7 @@ def compare_jobs(
     name: str,
     hints: Hints,
     report: str | os.PathLike[str] | None,
+    after_run: Callable[[Verdict], None] = lambda verdict: None,
 ) -> list[Comparison]:
     """Stops after the first that differs. All have one name, from which the ranks' seeds derive."""
     __tracebackhide__ = True
@@ -96,23 +96,18 @@ def compare_jobs(
         not isinstance(report, str | os.PathLike) or Path(report).is_dir() or not Path(report).parent.is_dir()
     ):
         raise UsageError(f"The report must be a file in a folder that exists, not {report!r}.")
-    observed: list[Observed] = []
     with capture_folder() as folder:
 
         def capture(job: Job, spec: WorldSpec, perturbation: Perturbation | None = None) -> list[Capture]:
             __tracebackhide__ = True
             captured = CapturedJob(job, folder, perturbation)
-            verdict = run_job(captured, spec, name)
+            after_run(verdict := run_job(captured, spec, name))
             if verdict.status is not Status.PASSED:
                 raise error_of(verdict)
-            if perturbation is None:
-                observed.append(verdict.observed)
             return captured.captures(spec.size)
 
         runs = (capture(job, spec) for job, spec in parallel)
         comparisons = list(compare_runs(lambda change: capture(*alone, change)[0], runs, hints, folder))
-    for comparison, seen in zip(comparisons, observed, strict=True):
-        comparison.observed = seen
     if report is not None:
         Path(report).write_text(plot_page(comparisons), "utf-8", "backslashreplace")
     return comparisons

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from everyrank._core.model.errors import UsageError, WorldError, WorldSkipped
 from everyrank._core.model.options import At
+from everyrank._core.model.outcomes import Verdict
 from everyrank._front.api.parity import compare_jobs
 from everyrank._front.api.script import script_job, script_spec
 from everyrank._front.cli.arguments import ScriptParser, announce
@@ -67,16 +68,19 @@ def main(argv: Sequence[str]) -> int:
 
     hints = Hints(dict(name.split("=", 1) for name in given.name), dict.fromkeys(given.leave_out))
     reference = alone, script_spec(1, **{**choices, "nodes": 1})
+    verdicts: list[Verdict] = []
     try:
         [comparison] = compare_jobs(
-            reference, [(job, spec)], os.path.basename(job.target), hints, given.report
+            reference, [(job, spec)], os.path.basename(job.target), hints, given.report, verdicts.append
         )
     except WorldSkipped as lack:
         raise UsageError(str(lack)) from None
     except WorldError as error:
         run = f"The run on {spec.size} ranks" if len(error.outcomes) > 1 else "A run on one rank"
         print(f"\n{run} failed, so nothing was compared.\n{error}", file=sys.stderr)
+        if error.outcomes:
+            print(verdicts[-1].observed.report(), file=sys.stderr)
         return 1
     print(f"\n{explain(comparison)}", flush=True)
-    print(comparison.observed.report(), file=sys.stderr)
+    print(max(verdicts, key=lambda run: len(run.outcomes)).observed.report(), file=sys.stderr)
     return 2 if comparison.faults else int(comparison.differs)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import gc
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -46,16 +47,25 @@ def named_tensors(module: nn.Module, path: str = "") -> Iterator[tuple[str, torc
             yield joined(inner_path, name), tensor
 
 
+def live(*bases: type) -> list[Any]:
+    """This process's objects of these classes."""
+    found = gc.get_objects()
+    kinds = {kind for kind in set(map(type, found)) if issubclass(kind, bases)}
+    return [each for each in found if type(each) in kinds]
+
+
 class LiveModules:
     """All the modules of this process. Neither a module nor a parameter knows what holds it.
 
     The search takes milliseconds, and the result keeps them alive, so use it and let it go.
     """
 
-    def __init__(self) -> None:
-        found = gc.get_objects()
-        kinds = {kind for kind in set(map(type, found)) if issubclass(kind, nn.Module)}
-        self._modules = [each for each in found if type(each) in kinds and torch_modules.is_built(each)]
+    def __init__(self, among: Iterable[object] | None = None) -> None:
+        """`among` is a result of `live`, for a caller that has one."""
+        found = live(nn.Module) if among is None else among
+        self._modules = [
+            each for each in found if isinstance(each, nn.Module) and torch_modules.is_built(each)
+        ]
         self._parents: dict[int, list[nn.Module]] = defaultdict(list)
         for parent in self._modules:
             for child in torch_modules.children(parent).values():

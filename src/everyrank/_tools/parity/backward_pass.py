@@ -13,7 +13,7 @@ from typing import NamedTuple
 from everyrank._core.model.names import name_ranks
 from everyrank._tools.parity.activations import Activation, ActivationComparer
 from everyrank._tools.parity.noise import norm, relative
-from everyrank._tools.parity.pieces import LOOSE, Piece
+from everyrank._tools.parity.pieces import AUTOGRAD, LOOSE, Piece
 from everyrank._tools.parity.results import Agreement, TensorResult
 
 _MOST_ANCHORS = 4
@@ -52,6 +52,11 @@ def compare_backward(
             result.agreement, result.fact = Agreement.DIFFERS, "each rank has only its own term"
             result.cause = (
                 f"The sum over {name_ranks(result.summed_over)} is right. An all_reduce is missing."
+            )
+        if right and result.agreement is Agreement.DIFFERS and result.piece.part.startswith(AUTOGRAD):
+            result.agreement, result.fact = (
+                Agreement.UNMATCHED,
+                "it differs, but the weights' gradients agree",
             )
     if wrong := next((result for result in ends if result.agreement is Agreement.DIFFERS), None):
         return [*_leading_to(wrong, [r for r in results.values() if r.order < wrong.order]), wrong]

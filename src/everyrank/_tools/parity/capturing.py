@@ -27,7 +27,7 @@ from everyrank._rank.inspection.tensors import tensors_in
 from everyrank._rank.tap.wrappers import hide_from_compiler
 from everyrank._tools.parity import unnoticed
 from everyrank._tools.parity.held_weights import Weight, has_parameters
-from everyrank._tools.parity.pieces import Capture, Perturbation, Phase
+from everyrank._tools.parity.pieces import AUTOGRAD, Capture, Perturbation, Phase
 from everyrank._tools.parity.shards import Saver, Shard, shard_of
 from everyrank._tools.parity.unnoticed import Guard, LateReads, call_site, callers
 from everyrank._tools.parity.weight_log import WeightLog
@@ -36,6 +36,8 @@ if TYPE_CHECKING:
     from everyrank._rank.worker.world import World
     from everyrank._rules.checker.calls import Call
 
+_IN_GRAD = ("grad", "handle_torch_function", "__torch_function__")
+"""The frames of `autograd.grad`, with those that a default device adds."""
 _FEW_NUMBERS = 3
 """A reduction of so many elements or fewer is of a norm or a flag."""
 
@@ -212,8 +214,8 @@ class Capturer:
         if _is_not_the_programs():
             return None
         asked = torch_tensors.asked_of_backward(args, kwargs)
-        # The first caller is `autograd.grad` itself. A pipeline calls it for its own ends.
-        if asked is not None and list(callers())[1][1] == frames.TORCH:
+        # A pipeline calls `autograd.grad` for its own ends.
+        if asked is not None and _is_asked_by_torch():
             asked = ()
         self._weights.rescalings.listen(False)
         return (asked,)
@@ -231,7 +233,7 @@ class Capturer:
                 if weight is not None:
                     self._late.watch(gradient, weight, functools.partial(weights.add_term, weight))
                 else:
-                    part = _numbered("autograd.result", at)
+                    part = _numbered(AUTOGRAD, at)
                     save = functools.partial(
                         self._save, Phase.BACKWARD, "", part, line=call_site(), is_leaf=True
                     )
@@ -301,6 +303,11 @@ def _is_not_the_programs() -> bool:
     if torch_tensors.backward_pass() is not None or torch_tensors.is_transforming():
         return True
     return any(kind == frames.TORCH and f.f_code.co_name in torch_modules.DRY_RUNS for f, kind in callers())
+
+
+def _is_asked_by_torch() -> bool:
+    frame_kinds = (kind for f, kind in callers() if kind != frames.TORCH or f.f_code.co_name not in _IN_GRAD)
+    return next(frame_kinds) == frames.TORCH
 
 
 def _numbered(word: str, place: int | str) -> str:

@@ -16,7 +16,9 @@ def excuse(results: Sequence[TensorResult]) -> None:
     """A difference that provably changes nothing is in a tensor that means something else on the ranks."""
     trained, updated = (_steps_that_agree(results, phase) for phase in (Phase.GRADIENT, Phase.UPDATE))
     judged = {r.piece.step for r in results if r.piece.phase is Phase.GRADIENT}
-    padded = {r.piece.step for r in results if r.is_padded and not r.piece.in_training}
+    padded = {
+        r.piece.step for r in results if r.is_padded and not (r.piece.in_training and r.piece.step in judged)
+    }
     # What a rank's own samples decide in training, they decide in evaluation too.
     statistics = {
         r.piece.name

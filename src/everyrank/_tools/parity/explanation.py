@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 
 from everyrank._core.model.names import name_ranks
 from everyrank._rank.assertions.hints import count_ranks, question
-from everyrank._tools.parity.pieces import OF_GRADIENTS, Phase
+from everyrank._tools.parity.pieces import OF_GRADIENTS, Phase, Piece
 from everyrank._tools.parity.results import Agreement, Comparison, TensorResult
 
 _ROWS = 6
@@ -128,11 +128,15 @@ def _first(comparison: Comparison, first: TensorResult, run: str) -> list[str]:
     line = _short(source.piece.line)
     return [
         headline,
-        f"  step {piece.step}, {piece.phase.value}: {piece.name}",
+        f"  step {piece.step}, {_word(piece)}: {piece.name}",
         *([f"  {'recorded' if piece.phase is Phase.RECORD else 'called'} at {line}"] if line else []),
         f"  {_measure(first)}",
         *filter(None, causes),
     ]
+
+
+def _word(piece: Piece) -> str:
+    return "value" if piece.is_late else piece.phase.value
 
 
 def _short(line: str) -> str:
@@ -253,8 +257,7 @@ def _table(results: list[TensorResult]) -> list[str]:
     shown = [r for at, r in enumerate(results) if at < _ROWS - 2 or any(r is first for first in firsts)]
     width = max(len(result.piece.name) for result in shown)
     return [
-        f"  step {r.piece.step}  {r.piece.phase.value:8}  {r.piece.name:{width}}  {_measure(r)}"
-        for r in shown
+        f"  step {r.piece.step}  {_word(r.piece):8}  {r.piece.name:{width}}  {_measure(r)}" for r in shown
     ]
 
 

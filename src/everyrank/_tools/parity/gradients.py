@@ -63,15 +63,23 @@ def _around_clipping(
         other = _compare(unclipped, held, noise, reduced_by)
         if other.agreement is Agreement.AGREES:
             before, at_step.rescaled = other, _rescaled(step, history, None, at + 1)
-    if before.agreement is Agreement.DIFFERS and any(
-        h not in earlier for h in held if h.ranks[0] in before.ranks
-    ):
+    if before.agreement is Agreement.DIFFERS and not _saw_clipping(held, earlier, before.ranks):
         fact = "the ranks' clipping was not seen, and may hide a factor"
         before = TensorResult(unclipped, Agreement.UNMATCHED, fact=fact)
     if before.agreement is Agreement.AGREES and at_step.agreement is Agreement.DIFFERS:
         _allow_norms_rounding(at_step, before, [_rescaled(step, history, h.history, at + 1) for h in held])
     at_step.piece = dataclasses.replace(wanted, phase=Phase.CLIPPED)
     yield from (before, at_step)
+
+
+def _saw_clipping(
+    held: Mapping[Holder, Piece], earlier: Mapping[Holder, Piece], ranks: Sequence[int]
+) -> bool:
+    """A factor that was only measured is the reduction's if it is each rank's own, as for a single number."""
+    if any(holder not in earlier and holder.ranks[0] in ranks for holder in held):
+        return False
+    measured = [p.rescaling.factor or 0.0 for p in earlier.values() if p.rescaling and not p.rescaling.line]
+    return all(math.isclose(factor, measured[0], rel_tol=0.02) for factor in measured)
 
 
 def _first_to_differ(held: Mapping[Holder, Piece], result: TensorResult) -> WeightHistory:

@@ -38,6 +38,8 @@ class Phase(enum.Enum):
 
 OF_GRADIENTS = (Phase.RESCALED, Phase.GRADIENT, Phase.CLIPPED, Phase.TERM)
 """The phases that hold a weight's gradient."""
+AUTOGRAD = "autograd.result"
+"""Stands for a tensor whose gradient `autograd.grad` gave, unless it is a weight."""
 LOOSE = "optimizer"
 """Stands for the module of a parameter that no module has."""
 Key = tuple[int, Phase, str]
@@ -115,6 +117,8 @@ class Piece:
     """A gradient that the program itself gets, in `.grad` or from `autograd.grad`."""
     is_late: bool = False
     """Starting weights that were first seen once training had begun, and so may derive from it."""
+    may_be_absent: bool = False
+    """A copy of a weight in no module, which is known only by having once been equal to it."""
     span: range | None = None
     """The elements of this rank's flattened weight whose gradient this is, where it has only some."""
     rescaling: Rescaling | None = None

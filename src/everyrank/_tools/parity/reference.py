@@ -99,11 +99,20 @@ class Reference:
             )
 
 
+def _is_round(factor: float) -> bool:
+    """Whether it is one over a count, or a short decimal."""
+    candidates = 1 / round(1 / factor), float(f"{factor:.2g}")
+    return any(math.isclose(factor, other, rel_tol=1e-6) for other in candidates)
+
+
 def _is_clipping(piece: Piece, others: Sequence[Piece]) -> bool:
     """A factor that moves with the weights depends on the gradients. A count of ranks or tokens does not."""
     assert piece.rescaling
     factor = piece.rescaling.factor
     if factor is None or piece.rescaling.by_torchs_clipping:
+        return True
+    if piece.rescaling.line and piece.values.dtype.itemsize == 2 and 0 < factor < 1 and not _is_round(factor):
+        # A norm of so few digits may not move at all.
         return True
     rounding = 0.0 if piece.rescaling.line else torch.finfo(piece.values.dtype).eps
     factors = (other.rescaling.factor for other in others if other.rescaling)

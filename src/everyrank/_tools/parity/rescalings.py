@@ -110,6 +110,9 @@ class Rescalings:
                 states = self._states.setdefault(weight, [])
                 last = states[-1].shard if states else None
                 unchanged = last and last.span == gradient.span and _equal(last.tensor, gradient.tensor)
+                # A mode, such as a default device, calls the function a second time.
+                if unchanged and states[-1].then == rescaling:
+                    continue
                 states.append(_State(last if last and unchanged else gradient.copied(), rescaling))
 
     def _gradients_in(self, tensor: Any) -> list[tuple[Weight, Shard]]:
@@ -152,7 +155,7 @@ def _number(value: Any, *, inverse: bool) -> float:
 
 
 def _in_torchs_clipping() -> bool:
-    frame, kind = next(callers())
+    frame, kind = next(pair for pair in callers() if pair[0].f_code.co_name != "__torch_function__")
     return kind == frames.TORCH and "clip_grad" in frame.f_code.co_name
 
 

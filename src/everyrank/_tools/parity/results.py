@@ -7,7 +7,6 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from everyrank._core.model.observed import Observed
 from everyrank._tools.parity.pieces import Phase, Piece
 
 LEFT_OUT = "left out on request"
@@ -80,8 +79,6 @@ class Comparison:
     """By step, where the norm's rounding has clipped the ranks' gradients by another factor."""
     faults: list[str] = field(default_factory=list)
     """As `Capture.faults`. With any, there is no verdict."""
-    observed: Observed = field(default_factory=Observed)
-    """Of the run on the ranks."""
 
     def having(self, agreement: Agreement) -> list[TensorResult]:
         return [result for result in self.results if result.agreement is agreement]

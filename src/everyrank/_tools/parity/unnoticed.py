@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
 import traceback
@@ -32,16 +33,20 @@ class Guard:
         self.faults: list[str] = []
         self.refusal: UsageError | None = None
         self.closed = False
-        self._thread = threading.local()
+        self._thread, self._process = threading.local(), os.getpid()
 
     @property
     def inside(self) -> bool:
         return getattr(self._thread, "inside", False)
 
+    def _may_look(self) -> bool:
+        """Not in a loader's worker, nor once the rank has failed, when a collective may never end."""
+        healthy = link.current is None or link.current.healthy
+        return healthy and not self.closed and os.getpid() == self._process
+
     def __call__(self, action: Callable[..., Any]) -> Callable[..., Any]:
         def guarded(*args: Any) -> Any:
-            # Once a rank has failed, a look at a tensor could wait for a collective that never ends.
-            if torch.compiler.is_compiling() or self.closed or (link.current and not link.current.healthy):
+            if torch.compiler.is_compiling() or not self._may_look():
                 return None
             before, self._thread.inside = self.inside, True
             try:
@@ -116,7 +121,8 @@ class LateReads:
             entry[2].setdefault(purpose, read)
 
     def read(self, address: int) -> None:
-        if entry := self._waiting.pop(address, None):
+        # A tensor's memory may have been taken away since.
+        if (entry := self._waiting.pop(address, None)) and shard_of(entry[1].tensor):
             for read in entry[2].values():
                 read(entry[1])
 

@@ -25,7 +25,7 @@ class WeightLog:
     def __init__(self, capture: Capture, saver: Saver, guard: Guard, perturbation: Perturbation) -> None:
         self._capture, self._saver, self._guard, self._perturbation = capture, saver, guard, perturbation
         self.names, self.deaths = ModuleNames(), Deaths(guard)
-        self._copies = TrainedCopies(self.names, saver, self.deaths)
+        self._copies = TrainedCopies(self.names, saver, self.deaths, LateReads(guard))
         self._unstepped = LateReads(guard)
         """The gradients of a program in which no optimizer has been seen to step."""
         self.rescalings = Rescalings(guard, self._waiting, self._unstepped.read)
@@ -174,7 +174,10 @@ class WeightLog:
         step = self._capture.steps
         if step != self._searched and step.bit_count() <= 1:
             self._searched = step
-            self._copies.search([*self._latest, *self._unread])
+            values = {w: {self._starts[w], piece.values} for w, piece in list(self._latest.items())}
+            self._copies.search(
+                values | {w: set() for w in self._unread}, set().union(*self._adopted.values())
+            )
 
     def _retire(self, weight: Weight, holder: object) -> None:
         with weight.ending(holder):

@@ -52,6 +52,8 @@ def _epsilon(*pieces: Piece) -> float:
 
 
 def _compare_start(start: Piece, again: Sequence[Piece], holders: Sequence[Holder]) -> TensorResult:
+    if not holders and start.may_be_absent:
+        return TensorResult(start, Agreement.UNMATCHED, fact="no rank was seen to train such a copy")
     if not holders:
         fact = "no rank has it, or none trains it" if start.is_late else "no rank has a weight of this name"
         return TensorResult(start, Agreement.DIFFERS, fact=fact)
