@@ -64,6 +64,13 @@ def test_only_what_changed_is_compiled(folder):
     assert build.ensure_built() != library and steps(folder) == ["a.cpp", "link"]
 
 
+def test_a_source_that_changes_during_the_build_leaves_nothing_under_its_old_name(folder):
+    (folder / "b.cpp").write_text(f"echo '// changed' > '{folder}/inner.h'")
+    library = build.ensure_built()
+    assert steps(folder) == ["a.cpp", "a.cpp", "b.cpp", "link", "link"]
+    assert build.ensure_built(pytest.fail) == library and len(list(library.parent.glob("*o"))) == 3
+
+
 def test_another_compiler_builds_anew(folder, monkeypatch):
     library = build.ensure_built()
     monkeypatch.setenv("CXX", f"{folder / 'compiler'} -flag")

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from everyrank._core.model.errors import UsageError
-from everyrank._core.model.variables import VIRTUAL_GPUS
+from everyrank._core.model.variables import VIRTUAL_GPUS, renumbered
 from everyrank._core.model.virtual_hardware import VirtualHardware
 from everyrank._core.system import start_hook
 from everyrank._virtual_gpu import build, management
@@ -124,10 +124,7 @@ def unobserved() -> Iterator[None]:
 def child_environment(hardware: VirtualHardware, environ: Mapping[str, str] = os.environ) -> dict[str, str]:
     """What to add to `environ`, so that each Python started with it has these GPUs once it imports torch."""
     added = hardware.variables() | start_hook.variables(environ) | management.variables(environ)
-    if "CUDA_VISIBLE_DEVICES" in environ and environ.get(VIRTUAL_GPUS) != added[VIRTUAL_GPUS]:
-        # It chose among other GPUs than these.
-        added["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(hardware.gpus)))
-    return added
+    return added | renumbered(VIRTUAL_GPUS, hardware.gpus, environ)
 
 
 def install_from_environment() -> None:

@@ -44,7 +44,12 @@ def ensure_built(tell: Callable[[str], object] = lambda line: None) -> Path:
             raise error.explained(
                 "The virtual GPUs did not compile. They need C++20 (g++ 10 or later); CXX names the compiler."
             ) from None
-    return library
+        finally:
+            # Sources that changed meanwhile, as in an upgrade, were compiled under their old names.
+            now, wanted = _targets()
+            for stale in {*objects.values(), library} - {*now.values(), wanted}:
+                stale.unlink(missing_ok=True)
+    return library if library == wanted else ensure_built(tell)
 
 
 def _targets() -> tuple[dict[Path, Path], Path]:

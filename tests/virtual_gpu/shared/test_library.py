@@ -220,6 +220,12 @@ def test_one_process_as_several_ranks_is_refused_by_name(run, asked):
     assert asked() == ["ncclCommInitAll 0"]
 
 
+def test_a_script_that_replaces_ld_preload_keeps_the_gpus(run):
+    assert run(
+        "show(caller.linked_count(), 'libm.so.6' in os.environ['LD_PRELOAD'])", LD_PRELOAD="libm.so.6"
+    ) == [4, True]
+
+
 @pytest.fixture
 def headers():
     if (nvcc := shutil.which("nvcc")) is None:

@@ -1,4 +1,4 @@
-"""Python runs this as it starts, in descendants that get virtual GPUs or whose ranks a monitor follows.
+"""Python runs this as it starts, in descendants that get GPUs from us or whose ranks a monitor follows.
 
 See `_core.system.start_hook`. The interpreter may be another one, in which everyrank is not installed. It may
 be as old as 2.7, so this file has no newer syntax.
@@ -68,12 +68,22 @@ def _run_hidden():
         sys.modules.setdefault(__name__, ours)
 
 
+def _keep_shared_gpus():
+    # type: () -> None
+    """A script may have replaced LD_PRELOAD, and this process would then use the machine's real cards."""
+    library, preloaded = os.environ.get("EVERYRANK_SHARED_LIBRARY", ""), os.environ.get("LD_PRELOAD", "")
+    if library not in preloaded and os.environ.get("EVERYRANK_SHARED_GPUS"):
+        os.environ["LD_PRELOAD"] = library + " " + preloaded
+        os.execv(sys.executable, sys.orig_argv)
+
+
 def _start():
     # type: () -> None
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
     if not _SUPPORTED:
         _run_hidden()
         return
+    _keep_shared_gpus()
     patching = _load("patching", "_core/system/patching.py")
     patching.when_imported("torch", _after_torch)
     if os.environ.get("EVERYRANK_VIRTUAL_GPUS"):
