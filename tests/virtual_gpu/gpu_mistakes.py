@@ -193,6 +193,42 @@ def test_groups_in_opposite_order(world, right):
     torch.cuda.synchronize()  # <-
 
 
+def test_a_graph_that_one_rank_replays(world, right):
+    x, graph = ones(), torch.cuda.CUDAGraph()
+    dist.all_reduce(x)
+    with torch.cuda.graph(graph):
+        dist.all_reduce(x)  # <-
+    if right or world.rank == 0:
+        graph.replay()
+    x.sum().item()
+
+
+def test_the_host_waits_only_after_the_kernels_behind_a_collective(world, right):
+    host, x = dist.new_group(backend="gloo"), ones()
+    dist.all_reduce(x)
+    if world.rank == 1:
+        dist.barrier(host)  # <-
+    dist.all_reduce(x)  # <-
+    total = (x * 2).sum()
+    if not right:
+        total.item()  # <-
+    if world.rank == 0:
+        dist.barrier(host)
+    assert total.item() == 32
+
+
+@pytest.mark.ranks(check="all", ignore="same-batches")
+def test_a_norm_that_was_never_reset(world, right):
+    from torch.distributed.fsdp import fully_shard
+
+    with torch.device("meta"):
+        model = fully_shard(torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.LayerNorm(8, bias=False)))
+    model.to_empty(device="cuda")  # <-
+    for layer in list(model)[: 2 if right else 1]:
+        layer.reset_parameters()
+    model(ones())  # <-
+
+
 def test_unequal_sizes(world, right):
     dist.all_reduce(ones(4 if right else 4 + world.rank))  # <-
     torch.cuda.synchronize()

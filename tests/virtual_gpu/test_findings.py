@@ -28,6 +28,9 @@ CAUSES = {
     "synchronize_against_a_host_barrier": "[deadlock]",
     "backward_waits_behind_a_collective": "[deadlock]",
     "groups_in_opposite_order": "[deadlock]",
+    "a_graph_that_one_rank_replays": "[peer-finished]",
+    "the_host_waits_only_after_the_kernels_behind_a_collective": "[deadlock]",
+    "a_norm_that_was_never_reset": "the parameter 1.weight (LayerNorm) is read before",
     "unequal_sizes": "[argument-mismatch]",
 }
 

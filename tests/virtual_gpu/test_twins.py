@@ -6,12 +6,13 @@ import inspect
 import pytest
 import torch
 import torch.distributed as dist
-from virtual_gpu.twins import collectives, streams, training
+from virtual_gpu.twins import accesses, collectives, graphs, streams, training
 
 import everyrank
 from everyrank import _virtual_gpu
+from everyrank._core.model.codes import CODES
 
-SIZES = {streams: 1, collectives: 3, training: 2}
+SIZES = {streams: 1, accesses: 1, graphs: 2, collectives: 3, training: 2}
 
 
 def _cases(hardware):
@@ -92,7 +93,7 @@ def test_program(hardware, module, program, right):
             assert error and program.kind in error[0] and program.words in error[1], error
         else:
             assert {(found.code, found.grade, found.ranks) for found in findings} == {
-                (program.code, "error", (rank,))
+                (program.code, CODES[program.code], (rank,))
             }, text
             for line in _guilty_lines(program):
                 assert f".py:{line}  " in text, text

@@ -163,6 +163,64 @@ def wait_does_not_block_the_host():
     assert x.tolist() == [54] * 4
 
 
+def kernels_behind_a_collective_do_not_block_the_host():
+    """Rank 0 trains a step on the result, and only then lets the others make the call."""
+    host, seen = dist.new_group(backend="gloo"), []
+    for late in (False, True):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(
+            torch.nn.Embedding(9, 4), torch.nn.BatchNorm1d(4), torch.nn.Dropout()
+        ).cuda()
+        optimizer, rows = torch.optim.AdamW(model.parameters(), fused=True), _own(dtype=torch.int64)
+        steps, scale = torch.arange(4, device="cuda"), torch.tensor(2.0)
+        if late and dist.get_rank():
+            dist.barrier(host)
+        dist.all_reduce(rows)
+        loss = (model(rows - steps) + scale).exp().sum()
+        scale.zero_()
+        loss.backward()
+        dist.all_reduce(model[0].weight.grad)
+        optimizer.step()
+        copied = loss.detach().to("cpu", non_blocking=True)
+        if late and not dist.get_rank():
+            dist.barrier(host)
+        torch.cuda.synchronize()
+        seen.append((copied, model.state_dict()))
+    torch.testing.assert_close(*seen, atol=0, rtol=0)
+
+
+@finds("freed-in-use")
+def input_kept_only_until_the_wait(right):
+    x, whole, side = _own(), _own(12), torch.cuda.Stream()
+    work = dist.all_gather_into_tensor(whole, x, async_op=True)  # <-
+    with torch.cuda.stream(None if right else side):
+        work.wait()
+    del x
+    torch.zeros(4, device="cuda")  # <-
+
+
+@finds("freed-in-use")
+def the_tensor_is_kept_and_not_its_bytes(right):
+    x, whole = _own(), _own(12)
+    work = dist.all_gather_into_tensor(whole, x, async_op=True)  # <-
+    if right:
+        work.wait()
+    x.untyped_storage().resize_(0)  # <-
+    torch.zeros(4, device="cuda")  # <-
+    work.wait()
+
+
+if torch.__version__ < "2.8":  # It records its stream for them instead.
+    del input_kept_only_until_the_wait, the_tensor_is_kept_and_not_its_bytes
+
+
+@finds("uninitialised")
+def unwritten_on_another_rank(right):
+    x = torch.ones(4, device="cuda") if right or dist.get_rank() else torch.empty(4, device="cuda")
+    dist.broadcast(x, 0)
+    x.sum()  # <-
+
+
 def futures_order_streams():
     future = dist.all_reduce(_own(), async_op=True).get_future()
     assert future.then(lambda done: done.value()[0] * 2).wait().tolist() == [12] * 4

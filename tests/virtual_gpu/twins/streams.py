@@ -1,9 +1,10 @@
 """Programs for one process."""
 
+import os
 import threading
 
 import torch
-from virtual_gpu.twins.expectations import finds
+from virtual_gpu.twins.expectations import finds, raises
 
 
 def _two_streams():
@@ -178,6 +179,106 @@ def pinned_source_overwritten(right):
         torch.cuda.synchronize()
     host.zero_()  # <-
     assert x.tolist() == [1] * 8
+
+
+@finds("freed-in-use")
+def new_tensor_written_on_a_side_stream(right):
+    """The example of torch's notes on CUDA."""
+    torch.cuda.empty_cache()
+    main, side = _two_streams()
+    old = torch.ones(100, 100, device="cuda")
+    result = old * 2  # <-
+    del old
+    new = torch.empty(100, 100, device="cuda")
+    if right:
+        side.wait_stream(main)
+    with torch.cuda.stream(side):
+        new.fill_(5)  # <-
+    torch.cuda.synchronize()
+    assert result.sum().item() == 20000
+
+
+@finds("unfinished-copy")
+def slot_read_after_its_neighbour(right):
+    slots = torch.zeros(2, 8, pin_memory=True)
+    slots[1].copy_(torch.ones(8, device="cuda"), non_blocking=True)  # <-
+    assert slots[0].sum() == 0
+    if right:
+        torch.cuda.synchronize()
+    assert slots[1].tolist() == [1] * 8  # <-
+
+
+@finds("unfinished-copy")
+def double_buffer_refilled(right):
+    slots, x = torch.zeros(2, 8, pin_memory=True), torch.ones(8, device="cuda")
+    x.copy_(slots[0], non_blocking=True)  # <-
+    slots[1].fill_(1)
+    slots[1 if right else 0].fill_(2)  # <-
+
+
+@finds("unfinished-copy")
+def copy_read_through_numpy(right):
+    host = torch.zeros(8, pin_memory=True)
+    array = host.numpy()
+    host.copy_(torch.ones(8, device="cuda"), non_blocking=True)  # <-
+    if right:
+        torch.cuda.synchronize()
+    assert array[3] == 1  # <-
+
+
+@finds("unfinished-copy")
+def only_some_assignments_wait(right):
+    x, at = torch.ones(4, device="cuda"), torch.tensor([0, 1]).cuda()
+    host = (x * 2).to("cpu", non_blocking=True)  # <-
+    x[at if right else x > 0] = 0.0
+    x[:0].cpu()
+    assert host.tolist() == [2] * 4  # <-
+
+
+@finds("unfinished-copy")
+def an_answer_that_nobody_reads(right):
+    host = torch.ones(4, device="cuda").to("cpu", non_blocking=True)  # <-
+    event = torch.cuda.current_stream().record_event()
+    for _ in range(10):
+        event.query()
+    while right and not event.query():
+        pass
+    assert host.tolist() == [1] * 4  # <-
+
+
+@raises(RuntimeError, "Both events must be completed")
+def elapsed_time_needs_a_wait(right):
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    torch.cuda._sleep(200_000_000)
+    end.record()
+    if right:
+        end.synchronize()
+    assert start.elapsed_time(end) >= 0
+
+
+@raises(RuntimeError, "called a synchronizing CUDA operation")
+def sync_debug_mode(right):
+    x = torch.ones(4, device="cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        x.sum() if right else x.nonzero()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def polling_ends_though_work_is_added():
+    x = torch.zeros(1, device="cuda")
+    while not torch.cuda.current_stream().query():
+        x.add_(1)
+
+
+def a_finished_slot_is_written_to_a_file():
+    slots = torch.zeros(2, 1500, pin_memory=True)
+    finished = slots[0].numpy().data
+    slots[1].copy_(torch.ones(1500, device="cuda"), non_blocking=True)
+    with open(os.memfd_create("slot"), "wb", buffering=0) as file:
+        assert file.write(finished) == 6000
 
 
 def two_streams_only_read():
