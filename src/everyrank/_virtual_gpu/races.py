@@ -15,11 +15,10 @@ from everyrank._virtual_gpu import native, reporting
 _PLUMBING, _LIBRARY, _USER = range(3)
 _BETWEEN_STREAMS, _REUSE, _EARLY_WRITE, _WITH_HOST, _FREED_UNDER_GRAPH, _UNWRITTEN = range(6)
 _TORCHS_LIBRARIES = re.compile(
-    r"/torch/(distributed/(?!distributed_c10d|c10d_logger|_functional_coll)|nn/parallel/|optim/)"
+    r"/torch/(distributed/(?!distributed_c10d|c10d_logger|_functional_coll)|nn/parallel/|optim/|cuda/graphs)"
 )
 """The parts of torch whose lines say something, since they work on tensors of their own."""
 _TORCHS_HOOKS = "/torch/distributed/algorithms/ddp_comm_hooks/"
-_PIPELINING = "/torch/distributed/pipelining/"
 _DDPS_FIRST_BROADCAST = "/torch/distributed/utils.py:_sync_params_and_buffers"
 
 FIRST_NCCL_STREAM = 1 << 20
@@ -32,6 +31,7 @@ Site = tuple[Place, Place, bool]
 """The user's line, the innermost line of a library below it, and whether backward came between the two."""
 
 _name_at: Callable[[int], str] | None = None
+_told_unwritten: set[tuple[Site, str]] = set()
 
 
 class Party(NamedTuple):
@@ -78,6 +78,7 @@ def install(queue: object) -> None:
 
 def reset() -> None:
     native.checker().forget()
+    _told_unwritten.clear()
 
 
 def _kind_of(file: str) -> int:
@@ -99,16 +100,14 @@ def _report(
     # Lightning makes DDP on a side stream and never waits for it, so each of its users would be told.
     if kind == _BETWEEN_STREAMS and source.endswith(_DDPS_FIRST_BROADCAST):
         return
-    # A pipeline's stages learn their shapes from a pass over empty tensors.
-    if kind == _UNWRITTEN and _PIPELINING in source:
-        return
+    if kind == _UNWRITTEN:
+        return _report_unwritten(first, second, read, allocated)
     wordings = {
         _BETWEEN_STREAMS: lambda: _between_streams(first, second),
         _REUSE: lambda: _reuse(first, freed, second),
         _EARLY_WRITE: lambda: _early_write(first, second),
         _WITH_HOST: lambda: _with_host(first, second),
         _FREED_UNDER_GRAPH: lambda: _freed_under_graph(first, freed, second),
-        _UNWRITTEN: lambda: _unwritten(first.site, second, read, allocated),
     }
     reporting.report(*wordings[kind]())
 
@@ -170,22 +169,28 @@ def _freed_under_graph(use: Party, freed: Site, replay: Party) -> tuple[str, str
     )
 
 
-def _unwritten(origin: Site, reader: Party, read: int, allocated: int) -> tuple[str, str, list[str]]:
-    name = _name_at and (_name_at(read) or _name_at(allocated))
-    where = (
-        "It is allocated" if allocated else "It has come through NCCL. This rank last copied such memory from"
-    )
-    return (
-        "uninitialised",
-        f"{name or 'a tensor'} is read before anything has written it.",
-        [
-            *(_at(where, origin) if allocated or any(origin) else ["It has come from another rank."]),
-            *_at(f"Then {reader.name} reads it", reader.site),
-            "On a GPU it holds whatever was there before. Initialise or load everything that empty or "
-            "to_empty makes, and replay a graph before using its results. "
-            'If it is meant, silence this with ignore="uninitialised", or a command\'s --ignore.',
-        ],
-    )
+def _report_unwritten(origin: Party, reader: Party, read: int, allocated: int) -> None:
+    name = (_name_at(read) or _name_at(allocated)) if _name_at else ""
+    # Libraries compute with their own padding, and learn shapes from empty tensors. No user can mend that.
+    library = (origin if any(origin.site) else reader).site[1]
+    if (library and not name) or (origin.site, name) in _told_unwritten:
+        return
+    _told_unwritten.update({(origin.site, name), (origin.site, "")})
+    if origin.operator != "nccl":
+        source = _at("It is allocated", origin.site)
+    elif any(origin.site):
+        source = _at("It has come through NCCL. This rank last copied such memory from", origin.site)
+    else:
+        source = ["It has come from another rank."]
+    details = [
+        *source,
+        *_at(f"Then {reader.name} reads it", reader.site),
+        "On a GPU it holds whatever was there before. Initialise or load everything that empty or "
+        "to_empty makes, and replay a graph before using its results.",
+        'If it is meant, silence this with ignore="uninitialised", or a command\'s --ignore.',
+    ]
+    summary = f"{name or 'a tensor'} is read before anything has written it."
+    reporting.report("uninitialised", summary, details)
 
 
 def _with_host(copy: Party, host: Party) -> tuple[str, str, list[str]]:

@@ -54,7 +54,7 @@ def _report(supervised: bool, finding: Finding) -> None:
     else:
         # Each rank makes the same mistake on a device of its own.
         # Only some may hold the shard that was left unwritten, and the others get it from those.
-        text = finding.summary + finding.details[-2] if finding.code == "uninitialised" else str(finding)
+        text = finding.summary + finding.details[-3] if finding.code == "uninitialised" else str(finding)
         recorder.send(("found", finding, re.sub(r"(?i)(cuda:|rank |stream )\d+", "", text)))
 
 

@@ -205,8 +205,6 @@ void announce(const Race& race) {
   bool about_a_free = race.kind == Race::reuse || race.kind == Race::freed_under_graph;
   Site one = race.kind == Race::freed_under_graph ? race.freed : race.earlier.site;
   Site other = about_a_free ? race.freed : race.later.site;
-  // One allocation gives one report, however many kernels read it.
-  if (race.kind == Race::unwritten) other = one;
   bool fresh = checker().reported.emplace(race.kind, std::min(one, other), std::max(one, other)).second;
   lock.unlock();
   if (fresh && python.report) python.report(race);

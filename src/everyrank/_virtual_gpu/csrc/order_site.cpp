@@ -3,6 +3,8 @@
 #include <Python.h>
 #include <frameobject.h>
 
+#include <array>
+#include <memory>
 #include <unordered_map>
 
 // Its header would bring in most of torch.
@@ -18,11 +20,25 @@ PyObject* kind_of_file = nullptr;
 auto& code_kinds = *new std::unordered_map<PyCodeObject*, FileKind>;
 PyThreadState* last_caller = nullptr;
 
+// Has the interpreter raise the current error at its next step.
+void raise_soon() {
+  auto* error = new std::array<PyObject*, 3>;
+  PyErr_Fetch(&(*error)[0], &(*error)[1], &(*error)[2]);
+  call_on_main_thread(
+      [](void* held) {
+        auto [type, value, traceback] = *std::unique_ptr<std::array<PyObject*, 3>>(static_cast<decltype(error)>(held));
+        PyErr_Restore(type, value, traceback);
+        return -1;
+      },
+      error);
+}
+
 FileKind kind_of(PyCodeObject* code) {
   if (auto known = code_kinds.find(code); known != code_kinds.end()) return known->second;
   PyObject* answer = kind_of_file ? PyObject_CallOneArg(kind_of_file, code->co_filename) : nullptr;
   if (!answer) {
-    PyErr_Clear();
+    // A signal's handler may have raised in there.
+    if (PyErr_Occurred()) raise_soon();
     return FileKind::plumbing;
   }
   Py_INCREF(code);
