@@ -349,7 +349,9 @@ def test_checkpointing_draws_the_same_mask_again():
         (lambda: nn.Conv2d(4, 4, 3, groups=4), (2, 4, 5, 5)),
         (lambda: nn.ConvTranspose1d(4, 2, 3), (2, 4, 5)),
         (lambda: nn.LSTM(4, 3, 2, bidirectional=True), (5, 2, 4)),
+        (lambda: nn.LSTM(4, 6, 2, batch_first=True, proj_size=3), (5, 2, 4)),
         (lambda: nn.GRU(4, 3), (5, 2, 4)),
+        (lambda: nn.GRU(4, 3, 2), (5, 4)),
         (lambda: nn.GRU(4, 3, bias=False), (5, 2, 4)),
         (lambda: nn.RNN(4, 3), (5, 2, 4)),
         (lambda: nn.Sequential(nn.RMSNorm(4), nn.GroupNorm(1, 5)), (2, 5, 4)),
@@ -400,6 +402,19 @@ def test_fourier_transforms_and_their_gradients():
         signal = torch.istft(spectrum, 10, win_length=8, window=window[:8], return_complex=True)
         seen.append((signal, torch.autograd.grad(signal.abs().sum(), inputs)))
     assert_close(*seen, check_device=False, atol=1e-3, rtol=1e-3)
+
+
+def test_packed_sequences_and_dropout_between_layers():
+    layer, x, seen = nn.LSTM(4, 3, 2, bidirectional=True), torch.randn(5, 3, 4), []
+    for device in ("cpu", "cuda"):
+        moved = x.to(device, copy=True).requires_grad_()
+        output, state = layer.to(device)(nn.utils.rnn.pack_padded_sequence(moved, [2, 5, 3], enforce_sorted=False))
+        seen.append((output.data, state, torch.autograd.grad(output.data.sum() + state[1].sum(), moved)))
+    assert_close(*seen, check_device=False, atol=1e-3, rtol=1e-3)
+    layer.dropout = 0.5
+    with torch.inference_mode():
+        (_, (one, _)), (_, (other, _)) = layer(moved), layer(moved)
+    assert torch.equal(one[:2], other[:2]) and not torch.equal(one[2:], other[2:])
 
 
 def test_ctc_loss():

@@ -57,7 +57,7 @@ _RULES: dict[str, dict[str, str]] = {
         "masked_fill_.Tensor index_fill_.int_Tensor": "value,always",
     },
     # It draws random numbers only if this argument is true.
-    "draws_if": {"rrelu_with_noise rrelu_with_noise_": "training"},
+    "draws_if": {"rrelu_with_noise_": "training"},
     # The CPU computes these in float32, when they are given 16 bits.
     "faster_wide": {f"{_PRODUCTS} addbmm addbmm_ addmv_ _addmm_activation {_CONVOLUTIONS}": ""},
     # The host waits for the stream, before the kernel's work or after it, and perhaps on a condition. It also
@@ -103,9 +103,8 @@ _RULES: dict[str, dict[str, str]] = {
     # The same for some arguments, if the first is true.
     "unread_if": {
         "addmm addmm_ addmv addmv_ addr addbmm addbmm_ baddbmm baddbmm_": "not beta,self",
-        "_cummax_helper _cummin_helper": "self,values,indices",
         "_fused_sgd_": "is_first_step,momentum_buffer_list",
-        "rrelu_with_noise rrelu_with_noise_": "self,noise",
+        "rrelu_with_noise_": "self,noise",
     },
 }
 

@@ -79,7 +79,7 @@ def a_whole_step_trains_as_it_does_eagerly():
             losses.append((graph.replay() or loss if graph else step()).item())
         return losses, model.state_dict(), torch.rand(4, device="cuda")
 
-    assert_close(train(True), train(False))
+    assert_close(train(True), train(False), atol=0, rtol=0)
 
 
 def one_rank_replays_what_the_other_calls():

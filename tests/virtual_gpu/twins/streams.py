@@ -227,6 +227,14 @@ def copy_read_through_numpy(right):
 
 
 @finds("unfinished-copy")
+def one_slot_overwritten_through_numpy(right):
+    host, x = torch.zeros(8, pin_memory=True), torch.ones((), device="cuda")
+    x.copy_(host[3], non_blocking=True)  # <-
+    host.numpy()[2 if right else 3] = 5
+    torch.cuda.synchronize()  # <-
+
+
+@finds("unfinished-copy")
 def only_some_assignments_wait(right):
     x, at = torch.ones(4, device="cuda"), torch.tensor([0, 1]).cuda()
     host = (x * 2).to("cpu", non_blocking=True)  # <-

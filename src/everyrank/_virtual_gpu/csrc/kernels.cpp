@@ -329,7 +329,11 @@ EVERYRANK_EXPORT void everyrank_serve_extension(const char* name, const char* ov
   });
 }
 
-Tensor kept_view(const Tensor& tensor) { return view_of(tensor, View::kept); }
+Tensor kept_view(const Tensor& tensor) {
+  // It may be written later, outside that mode.
+  c10::InferenceMode normal(false);
+  return view_of(tensor, View::kept);
+}
 
 // `words` are separated by commas.
 EVERYRANK_EXPORT void everyrank_set_rule(const char* trait, const char* name, const char* words) {

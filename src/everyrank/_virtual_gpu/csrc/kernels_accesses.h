@@ -10,7 +10,8 @@
 namespace everyrank {
 
 inline order::Use use_of(const Rules& rules, const IValue* arguments, size_t i) {
-  bool writes = rules.updates_if.arguments.has(i) ? rules.updates_if.holds(arguments) : rules.written.has(i);
+  if (rules.updates_if.arguments.has(i)) return rules.updates_if.holds(arguments) ? order::Use::update : order::Use::read;
+  bool writes = rules.written.has(i);
   bool unread = rules.moves || rules.unread.has(i) ||
                 (rules.unread_if.arguments.has(i) && rules.unread_if.holds(arguments));
   return writes ? (unread ? order::Use::write : order::Use::update) : (unread ? order::Use::move : order::Use::read);

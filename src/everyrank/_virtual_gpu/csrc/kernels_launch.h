@@ -143,6 +143,7 @@ class Launch {
     for (const IValue& value : results) {
       visit_tensors(value, [&](const Tensor& result) {
         bool is_new = std::any_of(made.begin(), made.end(), [&](const Tensor& one) { return one.is_alias_of(result); });
+        is_new &= !result._is_zerotensor();
         targets.push_back(is_new ? view_of(result, View::kept) : Tensor());
         if (is_new) task.touches.add(result.unsafeGetTensorImpl(), order::Use::write);
         if (is_new && captured && !skipped)
@@ -231,8 +232,9 @@ class Launch {
         if (!target.defined()) return;
         TORCH_CHECK(target.sizes() == result.sizes(), "the shape of its result depends on values, so a virtual GPU can "
                     "neither queue it nor record it.");
+        TORCH_INTERNAL_ASSERT(target.dtype() == result.dtype());
         bool alike = target.strides() == result.strides() && target.storage_offset() == result.storage_offset() &&
-                     target.dtype() == result.dtype() && target.storage().nbytes() == result.storage().nbytes();
+                     target.storage().nbytes() == result.storage().nbytes();
         if (!alike) target.copy_(result);
         else if (target.numel())
           std::memcpy(target.storage().mutable_data(), result.storage().data(), target.storage().nbytes());

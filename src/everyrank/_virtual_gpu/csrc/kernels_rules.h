@@ -93,10 +93,11 @@ struct Rules {
       return on < 0 ? Condition() : Condition{arguments({given.begin() + 1, given.end()}), on, negated};
     };
 
-    bool is_torchs = op.operator_name().name.starts_with("aten::");
+    // What any other operator writes is an output, unless `updates_if` says otherwise.
+    bool in_place = op.operator_name().name.ends_with('_');
     for (size_t i = 0; i < count; i++) {
       if (formals[i].alias_info() && formals[i].alias_info()->isWrite()) written.add(i);
-      if (written.has(i) && (formals[i].is_out() || !is_torchs)) unread.add(i);
+      if (written.has(i) && !in_place) unread.add(i);
       if (formals[i].type()->str().starts_with("Generator")) generator = i;
       makes_outputs |= formals[i].is_out();
     }

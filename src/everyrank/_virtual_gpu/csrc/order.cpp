@@ -19,18 +19,24 @@ constexpr int kDenials = 3;
 
 std::atomic<int> sync_debug_mode{0};
 
-// The host waits for all that the clock covers. It is a copy, since its stream may go on meanwhile.
+// The host waits for all that the clock covers, and unlocks. It is a copy, since its stream may go on meanwhile.
 void complete(Lock& lock, Clock clock, double seconds = 0) {
   if (Calls calls = calls_before(clock); !calls.empty()) {
     lock.unlock();
     python.wait(calls, seconds);
     lock.lock();
   }
+  std::vector<Race> races;
   for (auto [timeline, tick] : clock.stamps) {
     if (tick <= timeline->complete) continue;
     timeline->complete = tick;
     timeline->denials = 0;
-    end_copies(*timeline);
+    end_copies(*timeline, races);
+  }
+  lock.unlock();
+  for (Race& race : races) {
+    race.later = {.name = "wait", .site = current_site()};
+    announce(race);
   }
 }
 
@@ -215,7 +221,8 @@ void forget() {
   for (auto& [key, timeline] : checker().timelines) {
     timeline.complete = timeline.calls.empty() ? timeline.tick : timeline.calls.front().first - 1;
     timeline.denials = 0;
-    end_copies(timeline);
+    std::vector<Race> forgiven;
+    end_copies(timeline, forgiven);
   }
   checker().reported.clear();
   checker().forked = false;

@@ -1,6 +1,7 @@
 // Pinned host memory, followed by byte. The host's operators say what they touch. It also gets at the bytes without
 // them (numpy, system calls), so a page is protected while all of it is unfinished, and the fault tells of the access.
-// A page that has finished bytes too is left alone: a system call on those would fail with EFAULT.
+// A page that has finished bytes too is left alone: a system call on those would fail with EFAULT. There a write
+// shows as a change of the bytes.
 #include "order_state.h"
 
 #include <signal.h>
@@ -28,6 +29,7 @@ struct Pinned {
 
   bool owns_pages;  // Registered memory shares its first and its last with others.
   Parts read, written;
+  uint64_t writes = 0;
   bool is_protected = false;
   int open = 0;              // How many copies are running just now.
   std::vector<Range> stale;  // What to protect once none is.
@@ -96,6 +98,12 @@ void protect(Block& block, Address begin, Address end) {
     }
     if (pinned.is_protected) set_protection(first, page, protection);
   }
+}
+
+std::string edges_of(Address begin, Address end) {
+  auto text = [](Address from, Address to) { return std::string(reinterpret_cast<const char*>(from), to - from); };
+  Address head = std::min(page_of(begin + page_size - 1), end);
+  return text(begin, head) + text(std::max(page_of(end), head), end);
 }
 
 // Takes a copy that the host has run into as finished, so that the program can go on.
@@ -181,16 +189,24 @@ void begin_copy(const std::shared_ptr<Block>& block, const Layout& layout, const
   parts.erase(parts.lower_bound(layout.begin), parts.lower_bound(layout.end));
   parts.emplace(layout.begin, Pinned::Part{layout.end, access});
   protect(*block, layout.begin, layout.end);
-  access.stamp.timeline->copies.push_back({access.stamp.tick, block, layout.begin, layout.end});
+  Parts& written = block->pinned->written;
+  auto next = first_after(written, layout.begin);
+  bool steady = next == written.end() || next->first >= layout.end;
+  access.stamp.timeline->copies.push_back({access.stamp.tick, block, layout.begin, layout.end,
+                                           steady ? edges_of(layout.begin, layout.end) : "",
+                                           block->pinned->writes += access.write});
   if (!unfinished_copies++) watch_host(true);
 }
 
-void end_copies(Timeline& timeline) {
+void end_copies(Timeline& timeline, std::vector<Race>& races) {
   for (auto& copies = timeline.copies; !copies.empty() && copies.front().tick <= timeline.complete; copies.pop_front()) {
     if (!--unfinished_copies) watch_host(false);
-    auto [tick, held, begin, end] = copies.front();
+    const auto& [tick, held, begin, end, edges, writes] = copies.front();
     auto block = held.lock();
     if (!block || pinned_at(begin) != block.get()) continue;
+    Parts& read = block->pinned->read;
+    if (!edges.empty() && writes == block->pinned->writes && covers(read, begin, end) && edges != edges_of(begin, end))
+      races.push_back({Race::with_host, first_after(read, begin)->second.copy.party()});
     for (Parts* parts : {&block->pinned->read, &block->pinned->written}) {
       for (auto part = first_after(*parts, begin); part != parts->end() && part->first < end;)
         part = is_complete(part->second.copy.stamp) ? parts->erase(part) : std::next(part);

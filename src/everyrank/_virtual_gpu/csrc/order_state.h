@@ -9,6 +9,7 @@
 #include <mutex>
 #include <optional>
 #include <set>
+#include <string>
 #include <unordered_map>
 
 namespace everyrank::order {
@@ -67,6 +68,9 @@ struct PinnedCopy {
   uint64_t tick;
   std::weak_ptr<Block> block;
   Address begin, end;
+  // Of a copy from the host: its bytes on pages that it shares, which cannot be protected.
+  std::string edges;
+  uint64_t writes;  // Of the device to the block, by then.
 };
 
 // A stream.
@@ -177,8 +181,8 @@ void refuse_if_captured(const Timeline& timeline);
 // order_pinned.cpp
 
 void begin_copy(const std::shared_ptr<Block>& block, const Layout& layout, const Access& access);
-// For those that the host now knows to be complete.
-void end_copies(Timeline& timeline);
+// For those that the host now knows to be complete. Adds a race for each whose source has changed meanwhile.
+void end_copies(Timeline& timeline, std::vector<Race>& races);
 // Protects the pages again that a thread has touched while it was not observed.
 void close_peeked_pages();
 
