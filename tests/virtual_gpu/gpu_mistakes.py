@@ -252,6 +252,30 @@ def test_a_call_queued_behind_a_slow_rank_is_no_deadlock(world):
         dist.barrier(host)
 
 
+def test_looking_at_a_step_causes_no_deadlock(world):
+    host, weight = dist.new_group(backend="gloo"), torch.nn.Parameter(ones())
+    optimizer, weight.grad = torch.optim.SGD([weight], lr=1), ones()
+    dist.all_reduce(weight.grad)
+    if world.rank == 1:
+        dist.barrier(host)
+    dist.all_reduce(weight.grad)
+    optimizer.step()
+    if world.rank == 0:
+        dist.barrier(host)
+    assert weight.tolist() == [-3] * 4
+
+
+def test_a_deadlock_behind_a_step(world, right):
+    host, weight = dist.new_group(backend="gloo"), torch.nn.Parameter(ones())
+    optimizer, weight.grad = torch.optim.SGD([weight], lr=1), ones()
+    dist.all_reduce(weight.grad)
+    if world.rank == 1 and not right:
+        dist.barrier(host)  # <-
+    dist.all_reduce(weight.grad)  # <-
+    optimizer.step()
+    weight.sum().item()  # <-
+
+
 def test_a_timeout_that_the_test_expects(world):
     group, host = dist.new_group(timeout=timedelta(seconds=5)), dist.new_group(backend="gloo")
     dist.barrier(group)

@@ -31,6 +31,7 @@ CAUSES = {
     "a_graph_that_one_rank_replays": "[peer-finished]",
     "the_host_waits_only_after_the_kernels_behind_a_collective": "[deadlock]",
     "a_norm_that_was_never_reset": "the parameter 1.weight (LayerNorm) is read before",
+    "a_deadlock_behind_a_step": "[deadlock]",
     "unequal_sizes": "[argument-mismatch]",
 }
 
@@ -57,7 +58,7 @@ def test_a_mistake_is_found_with_its_lines_and_its_twin_is_clean(run, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["a_call_queued_behind_a_slow_rank_is_no_deadlock", "a_timeout_that_the_test_expects"]
+    "name", ["a_call_queued_behind_a_slow_rank_is_no_deadlock", "a_timeout_that_the_test_expects", "looking_at_a_step_causes_no_deadlock"]
 )
 def test_a_correct_program_that_looks_stuck_passes(run, name):
     run.expect(f"test_{name}", "passed")

@@ -58,6 +58,8 @@ _RULES: dict[str, dict[str, str]] = {
     },
     # It draws random numbers only if this argument is true.
     "draws_if": {"rrelu_with_noise_": "training"},
+    # CUDA's kernel needs the room of its first argument once more.
+    "temporary": {"_softmax_backward_data": ""},
     # The CPU computes these in float32, when they are given 16 bits.
     "faster_wide": {f"{_PRODUCTS} addbmm addbmm_ addmv_ _addmm_activation {_CONVOLUTIONS}": ""},
     # The host waits for the stream, before the kernel's work or after it, and perhaps on a condition. It also

@@ -171,7 +171,7 @@ def kernels_behind_a_collective_do_not_block_the_host():
         model = torch.nn.Sequential(
             torch.nn.Embedding(9, 4), torch.nn.BatchNorm1d(4), torch.nn.Dropout()
         ).cuda()
-        optimizer, rows = torch.optim.AdamW(model.parameters(), fused=True), _own(dtype=torch.int64)
+        rows = _own(dtype=torch.int64)
         steps, scale = torch.arange(4, device="cuda"), torch.tensor(2.0)
         if late and dist.get_rank():
             dist.barrier(host)
@@ -180,7 +180,7 @@ def kernels_behind_a_collective_do_not_block_the_host():
         scale.zero_()
         loss.backward()
         dist.all_reduce(model[0].weight.grad)
-        optimizer.step()
+        model[0].weight.data.sub_(model[0].weight.grad, alpha=0.1)
         copied = loss.detach().to("cpu", non_blocking=True)
         if late and not dist.get_rank():
             dist.barrier(host)

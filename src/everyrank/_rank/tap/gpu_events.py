@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 import threading
 import time
-from collections.abc import Sequence
+import traceback
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -13,10 +14,11 @@ import torch
 from everyrank import _virtual_gpu
 from everyrank._core.compat import torch_modules, torch_tensors, torch_training
 from everyrank._core.model.findings import Finding
-from everyrank._core.system import frames
+from everyrank._core.system import frames, oscalls
 from everyrank._rank.inspection import modules
 from everyrank._rank.tap.recorder import Active, DefinedCall, Recorder
-from everyrank._virtual_gpu import nccl, races, reporting
+from everyrank._rank.tap.training.observer import TrainingObserver
+from everyrank._virtual_gpu import native, nccl, races, reporting
 
 _Claim = tuple[Recorder, int] | None
 """A call's number in the record of the test that made it. None for one that the tap did not see."""
@@ -100,15 +102,19 @@ class _NcclEvents:
         if (recorder := Active.recorder) and (numbers := _numbers(claims)):
             recorder.send(("ran", numbers, failed))
 
-    def blocked(self, claims: list[_Claim], seconds: float | None) -> None:
-        if recorder := Active.recorder:
-            numbers, line = _numbers(claims), frames.user_line()
-            recorder.send(
-                *[
-                    ("host_waits", thread, numbers, seconds, frame, line)
-                    for thread, frame in _held_up(recorder).items()
-                ]
-            )
+    def blocked(self, claims: list[_Claim], seconds: float | None) -> Callable[[], bool] | None:
+        if (recorder := Active.recorder) is None:
+            return None
+        numbers, line, threads = _numbers(claims), frames.user_line(), _held_up(recorder)
+        gives_up = None
+        if any(frame.f_code is TrainingObserver.safely.__code__ for frame, _ in traceback.walk_stack(None)):
+            # The wait is our own, and must not cause a deadlock. The supervisor asks for the stacks when it
+            # suspects one. It convicts no thread that is in another function than it said, and we stop looking.
+            threads = dict.fromkeys(threads, "looking")
+            asked = partial(native.library().everyrank_count_signals, oscalls.STACKS_SIGNAL)
+            gives_up = partial(lambda before: asked() > before, asked())
+        recorder.send(*[("host_waits", thread, numbers, seconds, frame, line) for thread, frame in threads.items()])
+        return gives_up
 
     def resumed(self, failed: list[_Claim]) -> None:
         if recorder := Active.recorder:

@@ -41,6 +41,11 @@ class OnHost final : public c10::OperatorKernel {
     TORCH_CHECK_NOT_IMPLEMENTED(!is_sparse || !order::capture_pool(stream), op.operator_name(),
                                 " of a sparse tensor cannot be captured on a virtual GPU.");
     order::Touches touches = touches_of(rules, arguments);
+    c10::DataPtr temporary;
+    if (rules.temporary) {
+      c10::DeviceGuard on(stream.device());
+      temporary = device_allocator()->allocate(arguments[0].toTensor().nbytes());
+    }
     Launch launch(op, rules, stack, stream);
     if (wait || is_sparse || (!skipped && order::can_run_now(stream, touches)))
       launch.run_now(std::move(touches), is_sparse ? DispatchKey::SparseCPU : DispatchKey::CPU);

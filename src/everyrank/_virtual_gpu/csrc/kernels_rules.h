@@ -66,7 +66,7 @@ struct Rules {
   Bits written, unread, from_host;
   Condition updates_if, unread_if, draws_if;
   int generator = -1, number = -1;
-  bool always_fetches, moves, faster_wide, makes_outputs = false;
+  bool always_fetches, moves, faster_wide, temporary, makes_outputs = false;
   std::string picks, special;
   Wait wait = never;
   std::string wait_condition;
@@ -107,6 +107,7 @@ struct Rules {
     unread_if = condition("unread_if");
     if (Words fetched = words("number"); !fetched.empty()) number = place(fetched[0]);
     always_fetches = words("number").size() > 1;
+    temporary = has("temporary");
     moves = has("moves");
     faster_wide = has("faster_wide");
     draws_if = condition("draws_if");

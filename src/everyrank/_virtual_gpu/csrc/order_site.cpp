@@ -3,9 +3,13 @@
 #include <Python.h>
 #include <frameobject.h>
 
+#include <signal.h>
+
 #include <array>
+#include <atomic>
 #include <memory>
 #include <unordered_map>
+#include <utility>
 
 // Its header would bring in most of torch.
 namespace torch::autograd {
@@ -112,5 +116,22 @@ Site current_site() noexcept {
 bool is_python_thread() noexcept { return Py_IsInitialized() && !is_finalizing() && PyGILState_GetThisThreadState(); }
 
 void call_on_main_thread(int (*function)(void*), void* argument) noexcept { Py_AddPendingCall(function, argument); }
+
+// How often the signal has come since the first call. Its handler, if it has one, still runs.
+extern "C" __attribute__((visibility("default"))) int everyrank_count_signals(int number) {
+  static std::atomic<int> count;
+  static void (*handler)(int);
+  void (*counting)(int) = [](int number) {
+    count++;
+    handler(number);
+  };
+  struct sigaction action;
+  sigaction(number, nullptr, &action);
+  if (action.sa_handler != counting && action.sa_handler != SIG_DFL && action.sa_handler != SIG_IGN) {
+    handler = std::exchange(action.sa_handler, counting);
+    sigaction(number, &action, nullptr);
+  }
+  return count;
+}
 
 }  // namespace everyrank::order

@@ -22,6 +22,7 @@ __tracebackhide__ = True
 
 _PATIENCE = 0.5
 """Seconds for which a kernel waits for a call, before it is queued. Queuing it takes more work."""
+_POLL = 0.05
 _MOST_QUEUED = 1024
 """With about this many launches pending, CUDA makes the host wait too."""
 
@@ -54,8 +55,11 @@ class QueueObserver(Protocol):
     def ended(self, claims: list[Any], failed: bool) -> None:
         """It may fail without having started."""
 
-    def blocked(self, claims: list[Any], seconds: float | None) -> None:
-        """This thread cannot go on until these running calls end. It is told again when they are others."""
+    def blocked(self, claims: list[Any], seconds: float | None) -> Callable[[], bool] | None:
+        """This thread cannot go on until these running calls end. It is told again when they are others.
+
+        It may return a function that is polled, and says when the thread is to give up with a TimeoutError.
+        """
 
     def resumed(self, failed: list[Any]) -> None:
         """This thread goes on, or raises because of these calls."""
@@ -128,29 +132,33 @@ class Queue:
         """Blocks until the calls have ended, and raises if one failed."""
         deadline, observer, told = time.monotonic() + seconds, self.observer, None
         failed: list[QueuedCall] = []
+        gives_up = None
         with self._changed:
             calls = self._known(numbers)
             try:
                 while unfinished := [call for call in calls if not call.ended]:
                     if observer and not self._computing and told != (running := _running_before(unfinished)):
                         told = running
-                        observer.blocked(
-                            [claim for call in running for claim in call.claims], seconds or None
-                        )
-                    if not self._changed.wait(deadline - time.monotonic() if seconds else None):
+                        claims = [claim for call in running for claim in call.claims]
+                        gives_up = observer.blocked(claims, seconds or None)
+                    if gives_up:
+                        if not self._changed.wait(_POLL) and gives_up():
+                            raise TimeoutError(
+                                "looking at a tensor meant waiting for a collective, where the program does not"
+                            )
+                    elif not self._changed.wait(deadline - time.monotonic() if seconds else None):
                         failed = _running_before(unfinished)
                         self.abort(_communicators(unfinished + failed))
                         raise dist.DistBackendError(
-                            f"Watchdog caught collective operation timeout: NCCL's {unfinished[0].name} "
+                            f"Watchdog caught collective operation timeout: NCCL's {(failed or unfinished)[0].name} "
                             f"timed out in blocking wait, after {seconds:g} s."
                         )
                 if errors := [call.error for call in calls if call.error]:
                     failed = self._take_failed()
                     raise dist.DistBackendError(errors[0])
-            except BaseException:
-                if (
-                    not failed
-                ):  # A signal is ending the program, and its clean-up must not wait for them again.
+            except BaseException as error:
+                # A signal is ending the program, and its clean-up must not wait for them again.
+                if not failed and not (gives_up and isinstance(error, TimeoutError)):
                     self.abort()
                 raise
             finally:
