@@ -146,7 +146,7 @@ def test_item_behind_a_lone_collective(world, right):
     loss = ones(1)
     if right or world.rank == 0:
         dist.all_reduce(loss)  # <-
-        loss.item()  # <-
+        loss.item()
 
 
 def test_a_lone_collective_that_nobody_waits_for(world, right):

@@ -408,7 +408,9 @@ def test_packed_sequences_and_dropout_between_layers():
     layer, x, seen = nn.LSTM(4, 3, 2, bidirectional=True), torch.randn(5, 3, 4), []
     for device in ("cpu", "cuda"):
         moved = x.to(device, copy=True).requires_grad_()
-        output, state = layer.to(device)(nn.utils.rnn.pack_padded_sequence(moved, [2, 5, 3], enforce_sorted=False))
+        output, state = layer.to(device)(
+            nn.utils.rnn.pack_padded_sequence(moved, [2, 5, 3], enforce_sorted=False)
+        )
         seen.append((output.data, state, torch.autograd.grad(output.data.sum() + state[1].sum(), moved)))
     assert_close(*seen, check_device=False, atol=1e-3, rtol=1e-3)
     layer.dropout = 0.5

@@ -58,7 +58,12 @@ def test_a_mistake_is_found_with_its_lines_and_its_twin_is_clean(run, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["a_call_queued_behind_a_slow_rank_is_no_deadlock", "a_timeout_that_the_test_expects", "looking_at_a_step_causes_no_deadlock"]
+    "name",
+    [
+        "a_call_queued_behind_a_slow_rank_is_no_deadlock",
+        "a_timeout_that_the_test_expects",
+        "looking_at_a_step_causes_no_deadlock",
+    ],
 )
 def test_a_correct_program_that_looks_stuck_passes(run, name):
     run.expect(f"test_{name}", "passed")

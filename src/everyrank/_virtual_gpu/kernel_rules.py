@@ -57,7 +57,7 @@ _RULES: dict[str, dict[str, str]] = {
         "masked_fill_.Tensor index_fill_.int_Tensor": "value,always",
     },
     # It draws random numbers only if this argument is true.
-    "draws_if": {"rrelu_with_noise_": "training"},
+    "draws_if": {"rrelu_with_noise rrelu_with_noise_": "training"},
     # CUDA's kernel needs the room of its first argument once more.
     "temporary": {"_softmax_backward_data": ""},
     # The CPU computes these in float32, when they are given 16 bits.

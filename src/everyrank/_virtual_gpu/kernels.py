@@ -12,7 +12,6 @@ from torch import Tensor
 from everyrank._core.system.patching import wrap
 from everyrank._virtual_gpu import native
 
-
 _most_computed = _ALL = 2**63 - 1
 
 

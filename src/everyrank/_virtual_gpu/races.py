@@ -204,7 +204,10 @@ def _with_host(copy: Party, host: Party) -> tuple[str, str, list[str]]:
         summary,
         [
             *copy.lines("First", "pinned memory"),
-            *_at("It has changed by this wait" if host.name == "wait" else f"Then the host {deed} it", host.site),
+            *_at(
+                "It has changed by this wait" if host.name == "wait" else f"Then the host {deed} it",
+                host.site,
+            ),
             "In between, synchronize the stream, or an event recorded after the copy.",
         ],
     )

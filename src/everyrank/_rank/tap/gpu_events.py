@@ -113,7 +113,9 @@ class _NcclEvents:
             threads = dict.fromkeys(threads, "looking")
             asked = partial(native.library().everyrank_count_signals, oscalls.STACKS_SIGNAL)
             gives_up = partial(lambda before: asked() > before, asked())
-        recorder.send(*[("host_waits", thread, numbers, seconds, frame, line) for thread, frame in threads.items()])
+        recorder.send(
+            *[("host_waits", thread, numbers, seconds, frame, line) for thread, frame in threads.items()]
+        )
         return gives_up
 
     def resumed(self, failed: list[_Claim]) -> None:

@@ -50,7 +50,15 @@ def _like_cudnn(plain: Any) -> Any:
         kinds = len(states)
 
         def layer(input: Tensor, *rest: Tensor) -> Any:
-            arguments = rest[0] if kinds == 1 else rest[:2], list(rest[kinds:]), biased, 1, 0.0, training, both_ways
+            arguments = (
+                rest[0] if kinds == 1 else rest[:2],
+                list(rest[kinds:]),
+                biased,
+                1,
+                0.0,
+                training,
+                both_ways,
+            )
             return plain(input, sizes, *arguments) if packed else plain(input, *arguments, False)
 
         output = tensors[0].transpose(0, 1) if batch_first else tensors[0]
@@ -68,10 +76,15 @@ def _like_cudnn(plain: Any) -> Any:
 
 class _Layer(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, layer: Layer, training: bool, states: int, *given: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        context: Any, layer: Layer, training: bool, states: int, *given: Tensor
+    ) -> tuple[Tensor, ...]:
         input, hidden, first_weight = given[0], given[1], given[1 + states]
         steps, directions = input.shape[:-1], len(hidden)
-        results = [input.new_empty(*steps, directions * hidden.size(-1)), *map(torch.empty_like, given[1 : 1 + states])]
+        results = [
+            input.new_empty(*steps, directions * hidden.size(-1)),
+            *map(torch.empty_like, given[1 : 1 + states]),
+        ]
         kernels.launch("cudnn_rnn", functools.partial(_forward, layer, len(given)), given, results)
         # cuDNN keeps every step's gates for the backward pass. They are counted here, and computed again there.
         gates = input.new_empty(*steps, directions * len(first_weight)) if training else None
