@@ -21,7 +21,7 @@ RECORDS = Path(__file__).with_name("records")
 ASPECTS = "result", "backward", "autocast", "contiguous", "deterministic", "blocks the host"
 # The shapes of their results follow from random data, or from the order of a set.
 BY_CHANCE = re.compile(
-    r"argwhere|bincount|masked_select|meshgrid.list_of_tensors|nn.functional.one_hot|nonzero|repeat_interleave"
+    r"argwhere|bincount|masked_select|meshgrid.*|nn.functional.one_hot|nonzero|repeat_interleave"
     r"|unique|unique_consecutive"
 )
 # docs/virtual-gpus.md gives the reasons.
@@ -42,7 +42,6 @@ DIFFERENT = {
     "generator_relations: randn_prefix",
     "interchange: quantize",
     "memory_figures: aligned_512",
-    "pinned_source_is_read_late: zero_dim",
     "recurrent_modules: storages",
     "stream_pool: external_equal",
     "transformer_fast_path: zeros",

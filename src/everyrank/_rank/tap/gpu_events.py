@@ -109,7 +109,7 @@ class _NcclEvents:
         gives_up = None
         if any(frame.f_code is TrainingObserver.safely.__code__ for frame, _ in traceback.walk_stack(None)):
             # The wait is our own, and must not cause a deadlock. The supervisor asks for the stacks when it
-            # suspects one. It convicts no thread that is in another function than it said, and we stop looking.
+            # suspects one. It convicts no thread that is elsewhere than it said, and we stop looking.
             threads = dict.fromkeys(threads, "looking")
             asked = partial(native.library().everyrank_count_signals, oscalls.STACKS_SIGNAL)
             gives_up = partial(lambda before: asked() > before, asked())

@@ -86,7 +86,7 @@ class _Layer(torch.autograd.Function):
             *map(torch.empty_like, given[1 : 1 + states]),
         ]
         kernels.launch("cudnn_rnn", functools.partial(_forward, layer, len(given)), given, results)
-        # cuDNN keeps every step's gates for the backward pass. They are counted here, and computed again there.
+        # cuDNN keeps each step's gates for the backward pass. They are counted, and computed again.
         gates = input.new_empty(*steps, directions * len(first_weight)) if training else None
         context.layer, context.training = layer, training
         context.save_for_backward(gates, *given)

@@ -144,13 +144,14 @@ class Queue:
                     if gives_up:
                         if not self._changed.wait(_POLL) and gives_up():
                             raise TimeoutError(
-                                "looking at a tensor meant waiting for a collective, where the program does not"
+                                "a tensor awaits a collective that the program has not waited for"
                             )
                     elif not self._changed.wait(deadline - time.monotonic() if seconds else None):
                         failed = _running_before(unfinished)
                         self.abort(_communicators(unfinished + failed))
+                        name = (failed or unfinished)[0].name
                         raise dist.DistBackendError(
-                            f"Watchdog caught collective operation timeout: NCCL's {(failed or unfinished)[0].name} "
+                            f"Watchdog caught collective operation timeout: NCCL's {name} "
                             f"timed out in blocking wait, after {seconds:g} s."
                         )
                 if errors := [call.error for call in calls if call.error]:
