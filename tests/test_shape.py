@@ -31,6 +31,7 @@ def test_exports():
         "WorldTimeoutError",
         "assert_compiles",
         "assert_parity",
+        "assert_resumes",
         "assert_same",
         "assert_size_invariant",
         "collectives",

@@ -24,6 +24,7 @@ if _TYPE_CHECKING:
     from everyrank._front.api.invariance import assert_size_invariant
     from everyrank._front.api.once import once
     from everyrank._front.api.parity import assert_parity
+    from everyrank._front.api.resume import assert_resumes
     from everyrank._front.api.run import run
     from everyrank._front.api.script import run_script
     from everyrank._front.api.testcase import DistributedTestCase
@@ -55,6 +56,7 @@ __all__ = [
     "WorldTimeoutError",
     "assert_compiles",
     "assert_parity",
+    "assert_resumes",
     "assert_same",
     "assert_size_invariant",
     "collectives",
@@ -74,6 +76,7 @@ _HOMES = {
     "_front.api.script": ("run_script",),
     "_front.api.once": ("once",),
     "_front.api.parity": ("assert_parity",),
+    "_front.api.resume": ("assert_resumes",),
     "_front.api.run": ("run",),
     "_front.api.testcase": ("DistributedTestCase",),
     "_core.model.faults": ("Fault",),

@@ -24,13 +24,14 @@ class At(Flag):
     KEY = auto()
     RUN = auto()
     COMPARE = auto()
+    RESUME = auto()
     EXEC = auto()
     CONFORM = auto()
     DOCTOR = auto()
 
     PYTEST = FLAG | KEY
     TESTS = MARKER | CALL | KEY
-    SCRIPTS = RUN | COMPARE
+    SCRIPTS = RUN | COMPARE | RESUME
     """The commands that start a script's ranks themselves."""
     COMMANDS = SCRIPTS | EXEC
     EVERYWHERE = TESTS | FLAG | COMMANDS

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import shlex
 import sys
 from collections.abc import Sequence
 from typing import Any
 
+from everyrank._core.model.errors import UsageError
 from everyrank._core.model.options import At, default_of, options_at
 from everyrank._core.model.shared_hardware import Hardware
 from everyrank._core.model.variables import NOT_WITH
@@ -42,15 +44,34 @@ class CommandParser(Parser):
     def __init__(self, place: At, description: str, usage: str, example: str) -> None:
         super().__init__(place, description, usage=usage, allow_abbrev=False)
         self._example = example
+        self._taking_words: list[str] = []
         self.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
+    def add_words(self, flag: str, help: str, group: Any = None) -> None:
+        """An option whose value is arguments for the user's command."""
+        self._taking_words.append(flag)
+        (group or self).add_argument(flag, type=_split, metavar='"ARGS"', help=help)
+
     def read(self, argv: Sequence[str]) -> argparse.Namespace:
-        given = self.parse_args(argv)
+        words, at = list(argv), 0
+        while at < len(words) - 1:
+            # argparse takes a value such as "--plain" for an option, unless it is joined to its own.
+            if words[at] in self._taking_words and not self.parse_args(words[:at]).command:
+                words[at : at + 2] = [f"{words[at]}={words[at + 1]}"]
+            at += 1
+        given = self.parse_args(words)
         if given.command[:1] == ["--"]:
             del given.command[0]
         if not given.command:
             self.error(self._example.format(self.prog))
         return given
+
+
+def _split(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise UsageError(f"{text!r} cannot be split into words: {error}.") from None
 
 
 class ScriptParser(CommandParser):

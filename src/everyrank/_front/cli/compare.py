@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shlex
 import sys
 from collections.abc import Sequence
 
@@ -20,7 +19,7 @@ def _parser() -> ScriptParser:
         At.COMPARE, "Run a script on one rank and on several, and name the first module that differs."
     )
     add = parser.add_argument
-    add("--reference", metavar='"ARGS"', help="the script's arguments on one rank (the same)")
+    parser.add_words("--reference", "the script's arguments on one rank (the same)")
     add("--report", metavar="FILE", help="write an HTML page that plots error against noise")
     add(
         "--name",
@@ -41,20 +40,12 @@ def _parser() -> ScriptParser:
 
 def main(argv: Sequence[str]) -> int:
     """0 if the runs agree, 1 if they differ or one fails, and 2 if they could not be compared."""
-    parser, words = _parser(), list(argv)
-    if "--reference" in words[:-1]:
-        at = words.index("--reference")
-        # argparse takes a value such as "--plain" for an option, unless it is joined to its own.
-        if not parser.parse_args(words[:at]).command:
-            words[at : at + 2] = [f"--reference={words[at + 1]}"]
-    given = parser.read(words)
+    parser = _parser()
+    given = parser.read(argv)
     choices, (script, *args) = parser.choices(given), given.command
     if odd := [name for name in given.name if "=" not in name]:
         parser.error(f"--name takes two names, as in stage=layers, not {odd[0]!r}")
-    try:
-        own = args if given.reference is None else shlex.split(given.reference)
-    except ValueError as error:
-        raise UsageError(f"--reference cannot be split into words: {error}.") from None
+    own = args if given.reference is None else given.reference
     job, alone = (script_job(script, words, module=given.module) for words in (args, own))
     spec = script_spec(given.size, **choices)
     if spec.size == 1 and job == alone:

@@ -1,0 +1,1 @@
+"""Whether a run that is stopped and restarted is the same run."""

@@ -1,0 +1,194 @@
+"""`everyrank resume`: its arguments, its statuses, how it stops a script, and the guard on other folders."""
+
+import textwrap
+
+import pytest
+import torch
+
+import everyrank
+from everyrank._front.cli.main import main
+
+SCRIPT = """
+import argparse, os, pickle, shutil, signal, sys, tempfile, threading, time
+import torch, torch.distributed as dist
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--out")
+parser.add_argument("--steps", type=int, default=6)
+parser.add_argument("--every", type=int, default=2)
+parser.add_argument("--resume", action="store_true")
+args = parser.parse_args()
+dist.init_process_group("gloo")
+torch.manual_seed(0)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 2))
+optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9)
+rows, done, path, leaving = torch.randn(6, 2, 3, 4), 0, os.path.join(args.out, "last.pt"), []
+
+def state():
+    return step + 1, model.state_dict(), optimizer.state_dict()
+
+def save():
+    torch.save(state(), path)
+
+def each_step():
+    pass
+{changes}
+if args.resume:
+    done, weights, momentum = torch.load(path)
+    model.load_state_dict(weights)
+    optimizer.load_state_dict(momentum)
+for step in range(done, args.steps):
+    optimizer.zero_grad()
+    model(rows[step, dist.get_rank()]).square().mean().backward()
+    each_step()
+    optimizer.step()
+    if dist.get_rank() == 0 and (leaving or (step + 1) % args.every == 0 or step + 1 == args.steps):
+        save()
+    if leaving:
+        sys.exit(143)
+"""
+USUAL = ("--again", "--resume", "train.py", "--out", "{dir}")
+
+
+@pytest.fixture
+def resume(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def command(*words, changes=""):
+        (tmp_path / "train.py").write_text(SCRIPT.format(changes=textwrap.dedent(changes)))
+        status = main(["resume", *words])
+        return status, "".join(capsys.readouterr())
+
+    return command
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "text"),
+    [
+        (USUAL, 0, "The restart from step 2 agrees with the unbroken run bit for bit."),
+        (("--stop-at", "5", *USUAL), 0, "The restart from step 4 agrees"),
+        (("--first", "--steps 3", *USUAL, "--every", "9"), 0, "The restart from step 3 agrees"),
+        (USUAL[2:], 1, "The restart began again from step 0, so it has not resumed."),
+        (("--again=--odd", *USUAL[2:]), 1, "The restart failed."),
+        ((*USUAL, "--every", "9"), 2, "The unbroken run first saves after 6 of its 6 steps"),
+        ((*USUAL, "--odd"), 2, "That run failed, so nothing was compared."),
+        ((*USUAL, "--steps", "1"), 2, "took 1 optimizer step"),
+        (("--stop-at", "6", *USUAL), 2, "stop it after 1 to 5"),
+        (("--kill-in-save", *USUAL, "--every", "9"), 2, "made 1 save"),
+        (("--leave-out", "optimiser", *USUAL), 2, "Did you mean 'optimizer'?"),
+        (("train.py", "--out", "mine"), 2, "as in: everyrank resume train.py --out {dir}"),
+        (("--kill-in-save", *USUAL), 1, "killed when rank 0 had begun last.pt, at train.py:21"),
+    ],
+)
+def test_statuses(resume, words, status, text):
+    found, output = resume(*words)
+    assert (found, text in output) == (status, True), output
+
+
+def test_first_must_only_stop_it(resume):
+    changes = "optimizer.param_groups[0]['lr'] = 1 / args.steps"
+    status, output = resume("--first", "--steps 3", *USUAL, changes=changes)
+    assert status == 2
+    assert "with --first already differs from the unbroken run in the learning rate schedule" in output
+
+
+def test_a_run_that_stops_repeating_late_is_told_that(resume):
+    changes = """
+        def each_step():
+            if step == 4:
+                model.module.bias.grad += int.from_bytes(os.urandom(3), "big")
+    """
+    status, output = resume(*USUAL, changes=changes)
+    assert (status, "does not repeat itself even unbroken" in output) == (2, True), output
+
+
+def test_a_handler_of_sigterm_gets_to_save(resume):
+    changes = "signal.signal(signal.SIGTERM, lambda *_: leaving.append(True))"
+    status, output = resume(*USUAL, "--every", "9", changes=changes)
+    assert (status, "from step 4 agrees" in output) == (0, True), output
+
+
+def test_a_save_in_the_background_is_waited_for(resume):
+    changes = """
+        import copy
+        begun = threading.Event()
+        each_step = begun.set
+        def save():
+            begun.clear()
+            def write(saved):
+                if saved[0] < args.steps:
+                    begun.wait()
+                torch.save(saved, path)
+            threading.Thread(target=write, args=[copy.deepcopy(state())]).start()
+    """
+    status, output = resume(*USUAL, "--every", "3", changes=changes)
+    assert (status, "from step 3 agrees" in output) == (0, True), output
+
+
+def test_what_has_no_effect_is_only_noted(resume):
+    changes = """
+        import random
+        each_step = random.random
+    """
+    status, output = resume(*USUAL, changes=changes)
+    assert (status, "with no effect that was seen: Python's random." in output) == (0, True), output
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize(
+    ("code", "text"),
+    [
+        ("torch.save(state(), 'mine/new')", "write the checkpoint"),
+        ("torch.save(state(), open('mine/new', 'wb'))", "write the checkpoint"),
+        ("pickle.dump(state(), open('mine/best', 'wb'))", "overwrite the checkpoint"),
+        (
+            "import safetensors.torch as s; s.save_file(model.state_dict(), 'mine/new')",
+            "write the checkpoint",
+        ),
+        ("torch.save(state(), path); shutil.move(path, 'mine/new')", "write the checkpoint"),
+        ("torch.save(state(), path); shutil.copy(path, 'mine/best')", "overwrite the checkpoint"),
+        ("shutil.rmtree('mine')", "remove the checkpoint"),
+        ("os.rename('mine/best', path)", "remove the checkpoint"),
+        ("open('mine/latest', 'w').write('2'); os.remove('mine/best')", "remove the checkpoint"),
+        ("open('mine/latest').read(); open('mine/latest', 'w').write('2'); torch.save(1, path)", "runs left"),
+    ],
+)
+def test_the_users_checkpoints_are_never_touched(resume, tmp_path, code, text):
+    (mine := tmp_path / "mine").mkdir()
+    torch.save(torch.ones(3), mine / "best")
+    (mine / "latest").write_text("best")
+    before = contents(mine)
+    status, output = resume(*USUAL, changes=f"def save():\n    {code}")
+    assert (status, text in output, "at train.py:26" in output) == (2, True, True), output
+    assert contents(mine) == before
+
+
+def test_logs_and_temporary_files_are_allowed(resume, tmp_path):
+    changes = """
+        def save():
+            print(step, file=open("log.txt", "a"))
+            print(step, file=open("results.txt", "w"))
+            with tempfile.TemporaryDirectory() as folder:
+                torch.save(state(), f"{folder}/last.pt")
+                shutil.move(f"{folder}/last.pt", path)
+    """
+    (tmp_path / "results.txt").write_text("mine")
+    status, output = resume(*USUAL, changes=changes)
+    assert (status, (tmp_path / "results.txt").read_text()) == (0, "mine"), output
+
+
+@pytest.mark.parametrize(
+    ("keywords", "text"),
+    [
+        ({"stop_at": 0}, "stop_at must be"),
+        ({"leave_out": 3}, "leave_out must be"),
+        ({"kill_in_save": "no"}, "kill_in_save must be"),
+        ({"engine": "thread"}, "needs fresh processes"),
+    ],
+)
+def test_bad_keywords(keywords, text):
+    with pytest.raises(everyrank.UsageError, match=text):
+        everyrank.assert_resumes(lambda world, folder: None, 2, **keywords)
