@@ -1,6 +1,7 @@
 """The ways in which a kernel can run agree, and what it is taken to touch is what it does touch."""
 
 import random
+import sys
 import warnings
 
 import pytest
@@ -186,3 +187,12 @@ def test_products_of_16_bits_are_those_of_float64_rounded(dtype):
         (lambda x: nn.functional.conv2d(x, x[..., :3, :3]), image),
     ):
         assert_close(compute(x.cuda()).cpu(), compute(x.double()).to(dtype))
+
+
+@pytest.mark.ranks(2, virtual_gpus=2, init=True, check="strict")
+def test_parallel_training_with_every_kernel_queued_that_can_be(monkeypatch):
+    from virtual_gpu.twins import training
+
+    monkeypatch.setattr(sys.modules["everyrank._virtual_gpu.nccl.queue"], "_PATIENCE", 0)
+    for program in (training.ddp, training.fsdp2, training.tensor_parallelism, training.pipelining):
+        program()

@@ -62,7 +62,6 @@ def test_dcps_stager_registers_shared_memory():
         pytest.skip("this torch has no DefaultStager")
     stager = staging.DefaultStager()
     state = {"w": torch.arange(4.0, device="cuda")}
-    torch.cuda.synchronize()
     staged = stager.stage(state).result()["w"]
     assert staged.tolist() == [0, 1, 2, 3] and staged.is_pinned() and staged.is_shared()
     stager.close()

@@ -19,6 +19,7 @@ _TORCHS_LIBRARIES = re.compile(
 )
 """The parts of torch whose lines say something, since they work on tensors of their own."""
 _TORCHS_HOOKS = "/torch/distributed/algorithms/ddp_comm_hooks/"
+_DCPS_STAGER = "/torch/distributed/checkpoint/_state_dict_stager.py"
 _DDPS_FIRST_BROADCAST = "/torch/distributed/utils.py:_sync_params_and_buffers"
 
 FIRST_NCCL_STREAM = 1 << 20
@@ -99,6 +100,9 @@ def _report(
         return
     # Lightning makes DDP on a side stream and never waits for it, so each of its users would be told.
     if kind == _BETWEEN_STREAMS and source.endswith(_DDPS_FIRST_BROADCAST):
+        return
+    # Nor does the stream of DCP's stager wait for the work before it. Work after it must wait for the copies.
+    if kind == _BETWEEN_STREAMS and second.site[1] and second.site[1][0].co_filename.endswith(_DCPS_STAGER):
         return
     if kind == _UNWRITTEN:
         return _report_unwritten(first, second, read, allocated)

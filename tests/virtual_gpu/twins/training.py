@@ -117,6 +117,36 @@ def sharding_shows_in_the_peak_memory():
     assert 0.45 < peak(_fully_shard) / peak(nn.Module.cuda) < 0.65
 
 
+def whole_steps_in_cuda_graphs():
+    def losses(wrap, graphed):
+        model, x = wrap(_model()), _batch(dist.get_rank())
+        optimizer, graph = (
+            torch.optim.AdamW(model.parameters(), fused=True, capturable=True),
+            torch.cuda.CUDAGraph(),
+        )
+
+        def step():
+            optimizer.zero_grad()
+            loss = model(x).square().mean()
+            loss.backward()
+            optimizer.step()
+            return loss.detach()
+
+        # DDP times its first ten steps, which a capture does not allow.
+        for _ in range(11):
+            step()
+        if not graphed:
+            return [step().item() for _ in range(3)]
+        with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+            loss = step()
+        return [graph.replay() or loss.item() for _ in range(3)]
+
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for wrap in (DistributedDataParallel, _fully_shard):
+            torch.testing.assert_close(losses(wrap, True), losses(wrap, False))
+
+
 def compiled_ddp():
     _trains_alike(torch.compile(DistributedDataParallel(_model())))
 

@@ -1,5 +1,6 @@
 #include "order_state.h"
 
+#include <c10/core/ScalarTypeToTypeMeta.h>
 #include <c10/core/TensorImpl.h>
 
 namespace everyrank::order {
@@ -78,7 +79,7 @@ bool Touches::add(const c10::TensorImpl* tensor, Use use) {
   for (int64_t at = 0; !contiguous && at < tensor->dim(); at++)
     dimensions.emplace_back(tensor->strides()[at] * item, tensor->sizes()[at]);
   // Small integers may have any value.
-  bool shows_mark = item > 2 || (item == 2 && c10::isFloatingType(tensor->dtype().toScalarType()));
+  bool shows_mark = item > 2 || (item == 2 && c10::isFloatingType(c10::typeMetaToScalarType(tensor->dtype())));
   push_back({Layout(data, contiguous ? tensor->numel() * item : item, std::move(dimensions)), use,
              shows_mark ? int(item) : 0});
   return true;
