@@ -113,6 +113,15 @@ def test_backward_drops_what_forward_dropped(backend):
         assert not torch.equal(*(F.scaled_dot_product_attention(ones, ones, ones, None, 0.25) for _ in "ab"))
 
 
+@pytest.mark.parametrize("backend", [FLASH, EFFICIENT])
+def test_each_replay_of_a_graph_drops_anew(backend):
+    graph, ones = torch.cuda.CUDAGraph(), torch.ones(1, 2, 16, 16, device="cuda", dtype=torch.half)
+    with torch.inference_mode(), sdpa_kernel(backend), torch.cuda.graph(graph):
+        output = F.scaled_dot_product_attention(ones, ones, ones, dropout_p=0.5)
+    first, second = [(graph.replay(), output.float().cpu())[1] for _ in range(2)]
+    assert not first.equal(second) and 0.8 < first.mean() < 1.2
+
+
 @pytest.mark.parametrize("window", [(-1, -1), (-1, 0), (2, 0), (1, 2)])
 def test_packed_documents(window):
     varlen = pytest.importorskip("torch.nn.attention.varlen")
@@ -186,6 +195,19 @@ def test_batch_norm_in_half_precision_keeps_its_statistics():
     assert_close(
         (norm.running_var.cpu(), norm.running_mean.cpu()), torch.var_mean(x, 0), atol=1e-2, rtol=1e-2
     )
+
+
+def test_a_recurrent_module_on_packed_sequences():
+    gru, x = (
+        torch.nn.GRU(4, 4).eval(),
+        torch.nn.utils.rnn.pack_sequence([torch.randn(3, 4), torch.randn(2, 4)]),
+    )
+    expected = gru(x)[1]
+    state = gru.cuda()(x.cuda())[1]
+    assert_close(state.cpu(), expected, atol=1e-3, rtol=1e-3)
+    with pytest.raises(RuntimeError, match="only be called in training mode"):
+        state.sum().backward()
+    gru.train()(x.cuda())[1].sum().backward()
 
 
 def test_integers_that_are_counted_and_divided():

@@ -113,9 +113,16 @@ def test_behaviours(behaviours, topic):
     assert_agree(real, virtual, lambda topic, question: f"{topic}: {question}", least_matched=1)
 
 
-def test_the_peak_memory_of_training(tmp_path):
-    """`make card-memory` compares the other set-ups, which take minutes."""
-    real = card("memory.jsonl")[0]
-    (virtual,) = ours(tmp_path, "memory.py", real["name"])
-    assert virtual["allocated"] == pytest.approx(real["allocated"], rel=0.01)
-    assert virtual["reserved"] == pytest.approx(real["reserved"], rel=0.05)
+@pytest.fixture(scope="module")
+def peaks(tmp_path_factory):
+    names = [row["name"] for row in card("memory.jsonl")]
+    return {row["name"]: row for row in ours(tmp_path_factory.mktemp("memory"), "memory.py", *names)}
+
+
+@pytest.mark.parametrize("real", card("memory.jsonl"), ids=lambda row: row["name"])
+def test_the_peak_memory_of_training(peaks, real):
+    virtual = peaks[real["name"]]
+    # cuDNN's convolutions take workspaces of sizes that only it knows.
+    allocated, reserved = (0.015, 0.15) if real["name"].startswith("resnet") else (0.01, 0.05)
+    assert virtual["allocated"] == pytest.approx(real["allocated"], rel=allocated)
+    assert virtual["reserved"] == pytest.approx(real["reserved"], rel=reserved)

@@ -19,7 +19,8 @@ from everyrank._virtual_gpu.operators import kernel
 
 _HALVES = (torch.float16, torch.bfloat16)
 _USUAL_ORDER = torch._C._get_sdp_priority_order()
-_CUDNN, _MATH = int(Backend.CUDNN_ATTENTION), int(Backend.MATH)
+_MATH, _FLASH, _EFFICIENT, _CUDNN = range(4)
+"""The values of `SDPBackend`."""
 
 
 class _Call(NamedTuple):
@@ -37,8 +38,8 @@ class _Call(NamedTuple):
 def install() -> None:
     vars(torch._C).update(
         _is_flash_attention_available=lambda: True,
-        _can_use_flash_attention=functools.partial(_can_use, int(Backend.FLASH_ATTENTION)),
-        _can_use_mem_efficient_attention=functools.partial(_can_use, int(Backend.EFFICIENT_ATTENTION)),
+        _can_use_flash_attention=functools.partial(_can_use, _FLASH),
+        _can_use_mem_efficient_attention=functools.partial(_can_use, _EFFICIENT),
         _can_use_cudnn_attention=functools.partial(_can_use, _CUDNN),
     )
 
@@ -130,8 +131,4 @@ def _cudnn(call: _Call) -> Iterator[str]:
         yield "it is not deterministic"
 
 
-_OBSTACLES = {
-    int(Backend.EFFICIENT_ATTENTION): _efficient,
-    int(Backend.FLASH_ATTENTION): _flash,
-    _CUDNN: _cudnn,
-}
+_OBSTACLES = {_EFFICIENT: _efficient, _FLASH: _flash, _CUDNN: _cudnn}

@@ -364,7 +364,7 @@ def _cudnn(
     *,
     scale: float | None = None,
 ) -> tuple[Any, ...]:
-    order = sorted(range(4), key=lambda dim: -query.stride(dim))
+    order = sorted(range(4), key=query.stride().__getitem__, reverse=True)
     shape = (*query.shape[:3], value.size(3))
     output = torch.empty_permuted(shape, order, dtype=query.dtype, device=query.device)
     logsumexp = query.new_empty(query.shape[:3], dtype=torch.float32)

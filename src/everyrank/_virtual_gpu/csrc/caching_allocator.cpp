@@ -1,5 +1,7 @@
 #include "caching_allocator.h"
 
+#include <pthread.h>
+
 #include <array>
 #include <iomanip>
 #include <list>
@@ -322,6 +324,8 @@ struct BlasHandle {
   }
 };
 
+void unlock() { state.mutex.unlock(); }
+
 void reset(Usage& usage, bool peaks) {
   for (auto& figure : usage.figures) {
     for (Count& each : figure) {
@@ -370,6 +374,8 @@ void keep_blas_workspace(c10::Stream stream) {
 }
 
 void restart(int64_t capacity) {
+  // A fork must take this lock before that of the order of streams, whose handlers are therefore made first.
+  static int fork_safe = (order::is_complete(nullptr), pthread_atfork([] { state.mutex.lock(); }, unlock, unlock));
   std::lock_guard lock(state.mutex);
   state.capacity = capacity;
   for (Card& card : state.cards) {

@@ -73,7 +73,7 @@ def _in_wider_dtype(call: Call, final: Callable[[int, Tensor], torch.dtype] | No
     else:
         wider = {narrow: torch.uint8 if narrow == torch.bool else torch.float64}
         narrower = {wider[narrow]: narrow}
-    changes = {}
+    changes: dict[str, Any] = {}
     for name, value in call.arguments.items():
         dtype = value.dtype if isinstance(value, Tensor) else value
         if isinstance(dtype, torch.dtype) and dtype in wider:
