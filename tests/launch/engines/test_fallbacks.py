@@ -38,11 +38,11 @@ def test_a_module_that_a_fork_server_could_not_preload_fails_where_it_is_importe
     program = """
     import pytest
     from everyrank._launch.launchers.forkserver import preloading
-    preloading.preload(["broken"])
+    preloading.warm(["broken"], (), ())
     with pytest.raises(ZeroDivisionError):
         import broken
     with pytest.raises(ZeroDivisionError):
-        preloading.preload((), required=["broken"])
+        preloading.warm((), ["broken"], ())
     """
     run = Project(tmp_path, broken="1 / 0", program=program).python("program.py")
     assert run.code == 0, run.output

@@ -38,7 +38,7 @@ def test_a_failure_shows_where_the_launcher_stopped_the_others(run):
 
 def test_the_summary_says_what_was_not_forked_and_why(run):
     assert "28 tests forked their processes, 4 really spawned:" in run.output, run.output
-    for reason in ("the interpreter's flags", "it inherits other open", "it sets TORCH_LOGS", "the umask"):
+    for reason in ("the interpreter's flags", "it inherits other open", "TORCH_LOGS changed", "the umask"):
         assert f"1 test: train.py: {reason}" in run.output
 
 

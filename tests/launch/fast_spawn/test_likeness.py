@@ -2,12 +2,12 @@
 
 import pytest
 
+SLOW = "import time\nuntil = time.thread_time() + 0.25\nwhile time.thread_time() < until: pass"
 LIBRARIES = {
-    "plain": "import os\nIMPORTER = os.getpid()",
+    "plain": f"{SLOW}\nimport os\nIMPORTER = os.getpid()",
     "reads": "import os\nCOLOUR = os.environ.get('COLOUR')",
     "draws": "import torch\nNUMBER = torch.rand(()).item()",
 }
-SLOW = "import time\nuntil = time.thread_time() + 0.25\nwhile time.thread_time() < until: pass"
 
 
 @pytest.fixture(scope="module")
@@ -20,12 +20,12 @@ def run(project):
 
 
 def test_all_that_passes_with_spawn_passes(run):
-    run.expect_all_passed(27)
+    run.expect_all_passed(29)
     assert "Warning: Rank" not in run.output
 
 
 def test_the_summary_says_which_tests_really_spawned_and_why(run):
-    assert "25 tests forked their processes, 1 really spawned:" in run.output, run.output
+    assert "27 tests forked their processes, 1 really spawned:" in run.output, run.output
     assert "1 test: TORCH_DISTRIBUTED_DEBUG changed" in run.output
     assert "(test_likeness.py::test_a_variable_that_torch_read)" in run.output
 
@@ -36,7 +36,8 @@ def test_processes_that_really_spawned_are_still_followed(run):
 
 def test_libraries_are_preloaded_once_a_process_has_named_them(run):
     cases = [case for name, case in run.cases.items() if name.startswith("test_libraries")]
-    assert [case.properties["preloaded"] for case in cases] == ["False", "True", "True", "True"]
+    # A library that reads the variable is left out once that has been seen to vary.
+    assert [case.properties["preloaded"] == "True" for case in cases] == [0, 1, 1, 0, 1, 1]
 
 
 def test_the_summary_names_the_users_slow_module(run):

@@ -1,7 +1,6 @@
 """Libraries that tests import in their bodies come from the fork server, unless that would change a test."""
 
 import mmap
-import os
 import sys
 
 import psutil
@@ -23,17 +22,25 @@ os.environ['SET_ON_IMPORT'] = 'yes'
 os.getenv('SET_ON_IMPORT')
 import copier""",
     "reads_rank": "RANK = os.environ.get('RANK')",
+    "joined": "import torch.distributed as dist\nJOINED = dist.is_initialized()",
     "draws": "import random\nrandom.random()",
     "threaded": "import threading\nthreading.Thread(target=time.sleep, args=[600], daemon=True).start()",
 }
+# It is begun a second time, and must then have a new folder.
+SETS = "(tmp_path / 'made').mkdir(); monkeypatch.setenv('FLAVOUR', 'sour')"
 HEAD = "import os, pytest\npytestmark = pytest.mark.ranks(1)\n"
+LOOKS = """import sys, torch
+def test_looks():
+    assert 'plain' not in sys.modules and 'SET_ON_IMPORT' not in os.environ
+    assert not hasattr(torch.distributed, 'checkpoint')
+"""
 
 
 def imports(module, preloaded, *, name="it", more="pass"):
     """A test for each item of `preloaded`, which says whether that test finds the module imported."""
     return f"""
 @pytest.mark.parametrize("preloaded", {preloaded})
-def test_{name}(preloaded, monkeypatch):
+def test_{name}(preloaded, monkeypatch, tmp_path):
     {more}
     import {module} as module
     assert (module.IMPORTED_BY != os.getpid()) is preloaded
@@ -56,15 +63,13 @@ def run(tmp_path_factory):
         helper="import os\ndef sweeten(): os.environ['FLAVOUR'] = 'sweet'",
         test_a=HEAD + imports("plain", [False, True]) + checks.replace("'FLAVOUR'", "'FLA' + 'VOUR'"),
         test_b_another_file=HEAD + imports("plain", [True], name="other"),
-        test_c_sets=HEAD
-        + imports("plain", [False, False], name="sets", more="monkeypatch.setenv('FLAVOUR', 'sour')")
-        + checks,
+        test_c_sets=HEAD + imports("plain", [False, False], name="sets", more=SETS) + checks,
         test_d_marker=HEAD
         + "pytestmark = pytest.mark.ranks(1, env={'FLA' + 'VOUR': 'sour'})"
         + imports("plain", [False], name="marker"),
         test_d_prefix=HEAD
         + imports("plain", [False], name="prefix", more="monkeypatch.setenv('COPIER_X', '1')"),
-        test_e_looks=HEAD + "import sys\ndef test_looks(): assert 'plain' not in sys.modules",
+        test_e_looks=HEAD + LOOKS,
         test_f_helper=HEAD + "import helper\ndef test_helper(): helper.sweeten()",
         test_g_own=HEAD + imports("own", [False, False], name="own"),
         **{
@@ -79,18 +84,19 @@ def run(tmp_path_factory):
 
 
 def test_each_test_gets_what_it_would_have_imported_itself(run):
-    run.expect_all_passed(17)
+    run.expect_all_passed(19)
 
 
 @pytest.mark.parametrize(
     "line",
     [
         "preloaded plain, which had taken a test 0.",
-        "ranks import reads_rank themselves, because reads_rank reads RANK as it is imported.",
+        "ranks import reads_rank themselves, because RANK changed, which reads_rank reads as it is imported.",
         "ranks import draws themselves, because draws uses a random generator",
         "ranks import threaded themselves, because an import started the thread",
         "`ranks_preload = own` would save about 0.",
-        "FLAVOUR was set too late for plain",
+        "ranks import joined themselves, because joined looks at the process group",
+        "test_c_sets.py was begun again on the spawn engine, because FLAVOUR changed, which plain reads",
     ],
 )
 def test_the_user_is_told(run, line):
@@ -112,20 +118,18 @@ def test_a_late_part_of_a_library_is_not_called_the_library(tmp_path):
 def test_the_log_tells_libraries_from_the_users_modules(tmp_path, monkeypatch):
     (tmp_path / "site-packages" / "logged_library").mkdir(parents=True)
     (tmp_path / "site-packages" / "logged_library" / "__init__.py").touch()
-    (tmp_path / "site-packages" / "logged_library" / "part.py").write_text("import os; os.getenv('LOGGED')")
+    (tmp_path / "site-packages" / "logged_library" / "part.py").touch()
     (tmp_path / "logged_outer.py").write_text("import logged_inner")
     (tmp_path / "logged_inner.py").write_text(SLOW + "import logged_library.part")
     for folder in (tmp_path, tmp_path / "site-packages"):
         monkeypatch.syspath_prepend(folder)
     logs = []
     with import_log.recording(logs.append):
-        os.getenv("OUTSIDE_AN_IMPORT")
         import logged_outer  # noqa: F401
     for name in [name for name in sys.modules if name.startswith("logged_")]:
         del sys.modules[name]
     [log] = logs
-    assert log.begun == ("logged_library", "logged_library.part")
-    assert [(read.module, read.name) for read in log.reads] == [("logged_library.part", "LOGGED")]
+    assert [step.name for step in log.steps] == ["logged_library", "logged_library.part"]
     assert list(log.own_seconds) == ["logged_outer"] and log.own_seconds["logged_outer"] >= 0.25
     assert import_log.preload_hint([log.own_seconds]) == ""
     assert "ranks_preload = logged_outer" in import_log.preload_hint([log.own_seconds] * 2)

@@ -141,7 +141,22 @@ def test_a_library_that_reads_what_conftest_sets(start):
     watch.until_warm()
     text = watch.save("conftest.py", "import os; os.environ['MODE'] = 'fast'")
     assert "saw 2 1 fast  ." in text and "None" not in text
-    assert "each run imports installed afresh, because MODE changed" in text
+    assert "the run starts again, because MODE changed, which installed reads" in text
+    assert "saw 2 1 fast warm" in watch.enter()
+    watch.save("conftest.py", "import os; os.environ['MODE'] = str(os.getpid())")
+    assert "each run imports installed afresh, because MODE changed" in watch.enter()
+
+
+def test_an_import_that_is_deleted_and_a_file_that_a_library_reads(start):
+    watch = start(PLAIN)
+    watch.output()
+    watch.install("installed", INSTALLED.format("__import__('pathlib').Path('settings.toml').read_text()"))
+    watch.save("settings.toml", "old")
+    watch.save("mine.py", "import wsgiref.util\nTOTAL = wsgiref.util.__name__")
+    watch.until_warm()
+    assert "has no attribute 'util'" in watch.save("mine.py", "import wsgiref\nTOTAL = wsgiref.util.__name__")
+    watch.save("mine.py", "TOTAL = 2")
+    assert "saw 2 new None" in watch.save("settings.toml", "new")
 
 
 def test_a_users_module_that_hides_a_library(start):
@@ -155,7 +170,7 @@ def test_a_users_module_that_hides_a_library(start):
     ("source", "reason"),
     [
         ("import os; os.environ.get('RANK')", "odd reads RANK"),
-        ("import mine", "odd cannot be imported ahead of pytest"),
+        ("import mine", "odd imports mine, which is not an installed"),
         ("import threading as t; t.Thread(target=t.Event().wait, daemon=True).start()", "started the thread"),
     ],
 )

@@ -8,7 +8,7 @@ import functools
 import sys
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import pytest
@@ -151,6 +151,22 @@ def renew_fixtures(item: pytest.Function) -> None:
     while len(finalizers) > 1:
         finalizers.pop()()
     item._initrequest()
+
+
+@uses("_pytest.tmpdir.tmppath_result_key", "_pytest.unittest.TestCaseFunction._excinfo")
+def tear_down_for_another_run(item: Any, *, wholly: bool) -> None:
+    """Ends the item's own fixtures, or `wholly` all, and forgets how that and the run before went."""
+    item.stash.setdefault(tmppath_result_key, {})
+    with suppress(Exception):
+        tear_down_to(item.session, None if wholly else item.parent)
+    vars(item).pop("_excinfo", None)
+    if hasattr(item, "_initrequest"):
+        item._initrequest()
+
+
+@uses("_pytest.runner.SetupState.setup")
+def set_up(item: pytest.Item) -> None:
+    item.session._setupstate.setup(item)
 
 
 @uses("pytest.TempPathFactory._basetemp")

@@ -167,10 +167,20 @@ def is_installed(file: str) -> bool:
     return file.startswith(standard) or not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
 
 
-def file_of(module: object) -> str | None:
-    # Not getattr, which makes a lazy module load.
+def unwatched_copy() -> dict[str, str]:
+    """Of the environment. `os.environ.copy()` would be blamed on the module that is being imported."""
+    stored = getattr(os.environ, "_data", os.environ)
+    return {os.fsdecode(name): os.fsdecode(value) for name, value in stored.items()}
+
+
+def namespace(owner: object) -> Any:
+    # Not vars, which makes a lazy module load.
     try:
-        file = object.__getattribute__(module, "__dict__").get("__file__")
+        return vars(owner) if isinstance(owner, type) else object.__getattribute__(owner, "__dict__")
     except AttributeError:
-        return None
+        return {}
+
+
+def file_of(module: object) -> str | None:
+    file = namespace(module).get("__file__")
     return file if isinstance(file, str) else None

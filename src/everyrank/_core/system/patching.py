@@ -11,7 +11,7 @@ from importlib.util import find_spec
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Container
     from importlib.machinery import ModuleSpec
     from types import ModuleType
     from typing import Any
@@ -43,9 +43,22 @@ def when_imported(name: str, action: Callable[[Any], object]) -> None:
         sys.meta_path.insert(0, _NotifyingFinder(name, action))
 
 
+def announce(names: Container[str]) -> None:
+    """For modules that have entered sys.modules without being loaded. An action is not repeated."""
+    for finder in sys.meta_path[::-1]:
+        if isinstance(finder, _NotifyingFinder) and finder.name in names and finder.name in sys.modules:
+            finder.act(sys.modules[finder.name])
+
+
 class _NotifyingFinder:
     def __init__(self, name: str, action: Callable[[Any], object]):
         self.name, self.action, self.asking = name, action, False
+        self.acted_on: object = None
+
+    def act(self, module: ModuleType) -> None:
+        if module is not self.acted_on:
+            self.acted_on = module
+            self.action(module)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name != self.name or self.asking:
@@ -56,7 +69,7 @@ class _NotifyingFinder:
         finally:
             self.asking = False
         if spec and spec.loader:
-            spec.loader = _NotifyingLoader(spec.loader, self.action)  # type: ignore[assignment]
+            spec.loader = _NotifyingLoader(spec.loader, self.act)  # type: ignore[assignment]
         return spec
 
 

@@ -9,6 +9,8 @@ import sys
 from collections.abc import Collection
 from contextlib import suppress
 
+from everyrank._core.system import hidden_modules
+
 
 def exit_code(leave: SystemExit) -> int:
     if leave.code is None or isinstance(leave.code, int):
@@ -18,13 +20,13 @@ def exit_code(leave: SystemExit) -> int:
 
 
 def finalise(kept: Collection[str]) -> None:
-    """Lets go of all modules but those `kept`, so that their objects are destroyed and files written."""
+    """Lets go of all modules but the `kept` and the preloaded, which destroys objects and writes files."""
     logging.shutdown()
     # Before the collector, which may close a file ahead of the buffer that wraps it.
     for thing in gc.get_objects():
         if type(thing) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
             with suppress(Exception):
                 thing.flush()
-    for name in sys.modules.keys() - kept:
+    for name in [name for name in sys.modules if name not in kept and name not in hidden_modules.bundles]:
         del sys.modules[name]
     gc.collect()

@@ -27,13 +27,7 @@ def main(argv: Sequence[str]) -> int:
         return 0
     if not oscalls.LINUX:
         raise UsageError("it forks each run from a warm process, which is safe only on Linux. Use pytest.")
-    try:
-        saves = Saves()
-    except OSError as error:
-        raise UsageError(
-            f"{os.getcwd()} cannot be watched ({error}). Start in a smaller folder, "
-            "or set WATCHFILES_FORCE_POLLING=1."
-        ) from None
+    saves = Saves()
     ours, theirs = socket.socketpair()
     with theirs:
         command = python_command("everyrank._tools.watch.pytest_server", theirs.fileno(), "", *argv)
@@ -50,8 +44,9 @@ def main(argv: Sequence[str]) -> int:
             saves.watch(result.folders)
             print("everyrank watch: waiting for a save. Enter runs again, and Ctrl-C quits.", flush=True)
             if saved := saves.wait():
-                more = f" and {len(saved) - 1} more" * (len(saved) > 1)
-                print(f"\neveryrank watch: {os.path.relpath(saved[0])}{more} changed.", flush=True)
+                more = f" and {len(saved) - 1} more" if len(saved) > 1 else ""
+                name = os.fsencode(os.path.relpath(saved[0])).decode(errors="replace")
+                print(f"\neveryrank watch: {name}{more} changed.", flush=True)
 
 
 def _run(server: socket.socket) -> RunResult:
@@ -69,5 +64,4 @@ def _run(server: socket.socket) -> RunResult:
 
 def _not_preloaded(packages: list[str], reason: str) -> str:
     which = packages[0] if len(packages) == 1 else "libraries"
-    fix = " To save that time, export its value before you start." if " changed, which " in reason else ""
-    return f"everyrank watch: each run imports {which} afresh, because {reason}.{fix}"
+    return f"everyrank watch: each run imports {which} afresh, because {reason}."

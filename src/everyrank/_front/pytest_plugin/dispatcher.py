@@ -173,7 +173,15 @@ class Dispatcher:
         if self._config.getoption("capture") in ("no", "tee-sys") or self._live_logging:
             echo = partial(self._echo, "stdout"), partial(self._echo, "stderr")
         listener = replace(self.listener(), echo=echo, on_relayed=result.hear)
-        result.take(self.runner.run(job, spec, item.nodeid, listener, job.path, last=following is None))
+
+        def renew() -> ItemJob:
+            pytest_private.renew_fixtures(item)
+            result.forget_reports()
+            spare = job.spare_folder and job.spare_folder.with_suffix(".again")
+            return replace(job, values=once_fixtures.set_up(item), spare_folder=spare)
+
+        last = following is None
+        result.take(self.runner.run(job, spec, item.nodeid, listener, job.path, last=last, renew=renew))
 
     @cached_property
     def _following(self) -> dict[pytest.Item, str]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import pytest
 
+from everyrank._core.compat import pytest_private
 from everyrank._core.model.errors import FindingWarning, RankFailedError
 from everyrank._core.model.spec import WorldSpec
 from everyrank._core.system.import_log import preload_hint
@@ -42,6 +43,8 @@ class _FastSpawn:
         self._unchecked = ""
         """Why the running test was not checked, until a report has said so."""
         self._said_unchecked = False
+        self._real: str | None = None
+        """Why the running test was begun again, with real processes."""
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         session.config.add_cleanup(self._interceptor.close)
@@ -56,7 +59,42 @@ class _FastSpawn:
     def pytest_runtest_logstart(self) -> None:
         if os.getpid() == self._pid:
             self._interceptor.next_test()
-            self._said_unchecked = False
+            self._said_unchecked, self._real = False, None
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
+        __tracebackhide__ = True
+        yield from self._with_real_processes_if_stale(item, "setup")
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        __tracebackhide__ = True
+        yield from self._with_real_processes_if_stale(item, "call")
+
+    def _with_real_processes_if_stale(self, item: pytest.Item, when: str) -> Generator[None, None, None]:
+        """A fork that got a stale module cannot go back, so its test does."""
+        __tracebackhide__ = True
+        interceptor = self._interceptor
+        if os.getpid() != self._pid:
+            return (yield)
+        begun = interceptor.phase = object()
+        try:
+            with interceptor.forking(unless=self._real):
+                yield
+        except (Exception, pytest.fail.Exception, pytest.skip.Exception):
+            if not interceptor.stale:
+                raise
+        if not interceptor.stale:
+            return None
+        self._real, phase = interceptor.stale
+        # A fixture of any scope may hold the process, or what it gave.
+        pytest_private.tear_down_for_another_run(item, wholly=when == "setup" or phase is not begun)
+        interceptor.begin_again()
+        with interceptor.forking(unless=self._real):
+            pytest_private.set_up(item)
+            if when == "call":
+                item.runtest()
+        return None
 
     # The outermost wrapper, since no `xfail` expects this failure.
     @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_runtest_makereport")

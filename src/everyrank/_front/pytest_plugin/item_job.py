@@ -78,9 +78,7 @@ class FreshWarmUp:
     allowed_readers: Sequence[str] | None
 
     def __call__(self) -> list[Hazard]:
-        hazards = preloading.warm(
-            lambda: preloading.preload(preloading.LAZY, self.preload, self.files), self.allowed_readers
-        )
+        hazards = preloading.warm_for_ranks(preloading.LAZY, self.preload, self.allowed_readers, self.files)
         if hazards or not self.files:
             return hazards
         session = self.recipe.collect(self.files)

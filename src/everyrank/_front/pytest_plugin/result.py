@@ -58,6 +58,9 @@ class Result:
     def hear(self, rank: int, report: object) -> None:
         self._reports.append((rank, report))
 
+    def forget_reports(self) -> None:
+        self._reports.clear()
+
     def _heard(self, kind: type) -> list[tuple[int, Any]]:
         return [(rank, report) for rank, report in self._reports if isinstance(report, kind)]
 

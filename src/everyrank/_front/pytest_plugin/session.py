@@ -97,4 +97,4 @@ def _warm_copy(session: pytest.Session, original: int, lazy: tuple[str, ...]) ->
     chosen = settings.of(session.config)
     item_job.adopt(session, copy_of=original)
     sources = {str(item.path) for item in session.items}
-    return preloading.warm(lambda: preloading.preload(lazy, chosen.preload, sources), chosen.allowed_readers)
+    return preloading.warm_for_ranks(lazy, chosen.preload, chosen.allowed_readers, sources)

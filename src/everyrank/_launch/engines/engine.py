@@ -8,6 +8,7 @@ from typing import Protocol
 
 from everyrank._core.model.outcomes import Verdict
 from everyrank._core.model.spec import WorldSpec
+from everyrank._core.system.import_log import ImportLog
 from everyrank._launch.launchers.selection import Placement
 from everyrank._launch.supervisor.listener import Listener
 from everyrank._rank.worker.job import Job
@@ -24,6 +25,14 @@ class JobRequest:
     """The file that the job comes from. What its import does decides whether ranks can be forked."""
     last: bool = False
     """No later job will want the same ranks."""
+
+
+class StaleImport(Exception):
+    """A rank would have imported a preloaded module otherwise, so the job has no verdict."""
+
+    def __init__(self, log: ImportLog) -> None:
+        super().__init__(log.stale and log.stale.reason)
+        self.log = log
 
 
 class Engine(Protocol):

@@ -14,7 +14,7 @@ from typing import Any
 from everyrank._core.model.messages import Assignment
 from everyrank._core.model.outcomes import Stage, Status, Verdict
 from everyrank._core.system import coverage
-from everyrank._launch.engines.engine import JobRequest
+from everyrank._launch.engines.engine import JobRequest, StaleImport
 from everyrank._launch.launchers.selection import Placement
 from everyrank._launch.launchers.worker_group import WorkerGroup
 from everyrank._launch.supervisor.loop import Attempt, supervise
@@ -27,7 +27,12 @@ class ProcessEngine:
     def run(self, request: JobRequest) -> Verdict:
         launcher = self._placement.choose(request.spec, request.path)
         start = partial(self._placement.start, request.spec, launcher, request.path)
-        result = attempt(start(), request, record_imports=request.path is not None)
+        try:
+            result = attempt(start(), request, record_imports=request.path is not None)
+        except StaleImport as error:
+            if request.path is not None:
+                self._placement.learn(launcher, request.path, error.log)
+            raise
         if request.path is not None and result.imports and result.verdict.status is Status.PASSED:
             self._placement.learn(launcher, request.path, result.imports)
         return finish(result, request, start)
@@ -76,6 +81,8 @@ def attempt(
         for fired in history:
             assignments = [assignment.again(fired) for assignment in assignments]
         result = supervise(group.processes, assignments, request.listener, group.restart)
+        if result.imports and result.imports.stale:
+            raise StaleImport(result.imports)
         return result
     finally:
         if result is None or not result.kept:

@@ -10,13 +10,13 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from everyrank._core.model.engines import traits_of
+from everyrank._core.model.engines import ENGINES, traits_of
 from everyrank._core.model.errors import UsageError, own_faults
 from everyrank._core.model.outcomes import Stage, Status, Verdict
 from everyrank._core.model.spec import WorldSpec
 from everyrank._core.system import pickling
 from everyrank._core.system.debug_log import log
-from everyrank._launch.engines.engine import Engine, JobRequest
+from everyrank._launch.engines.engine import Engine, JobRequest, StaleImport
 from everyrank._launch.launchers.forkserver.preloading import Libraries
 from everyrank._launch.launchers.selection import Launchers, Placement
 from everyrank._launch.supervisor.listener import Listener
@@ -46,8 +46,12 @@ class Runner:
         path: str | None = None,
         *,
         last: bool = False,
+        renew: Callable[[], Job] | None = None,
     ) -> Verdict:
-        """`path` is the file that the job comes from. `last` says that no later job wants its pool."""
+        """`path` is the file that the job comes from. `last` says that no later job wants its pool.
+
+        `renew` makes the job anew, if it has to be begun a second time.
+        """
         log.debug(
             "%s: %d ranks, %s on %s, engine %s",
             name,
@@ -61,7 +65,16 @@ class Runner:
                 node_gpus.prepare(spec.hardware, listener.uncaptured)
                 if listener.on_hardware is not None:
                     listener.on_hardware(spec.hardware)
-            verdict = self._run(JobRequest(job, _with_hash_seeds(spec), name, listener, path, last))
+            request = JobRequest(job, _with_hash_seeds(spec), name, listener, path, last)
+            try:
+                verdict = self._run(request)
+            except StaleImport as stale:
+                if spec.size > ENGINES["spawn"].most_ranks:
+                    raise UsageError(f"{spec.size} ranks can only be forked, but {stale}.") from None
+                what = name if path is None else f"a test in {os.path.relpath(path)}"
+                listener.tell(f"everyrank: {what} was begun again on the spawn engine, because {stale}.")
+                afresh = replace(request.spec, engine="spawn")
+                verdict = self._run(replace(request, job=renew() if renew else job, spec=afresh))
         log.debug("%s: %s", name, verdict.status.value)
         if verdict.unchecked:
             listener.tell(f"everyrank: checking is off: {verdict.unchecked}")

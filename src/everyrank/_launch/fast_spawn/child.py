@@ -16,7 +16,8 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from importlib.machinery import FileFinder, SourceFileLoader
 from multiprocessing import current_process, resource_tracker, spawn, util
 from types import ModuleType
@@ -24,15 +25,34 @@ from typing import Any, NoReturn
 
 from everyrank._core.compat import torch_harnesses
 from everyrank._core.model.messages import CheckingOff
-from everyrank._core.system import import_log, oscalls, patching, shutdown
+from everyrank._core.system import hidden_modules, import_log, oscalls, patching, shutdown
+from everyrank._core.system.environment_reads import file_of, unwatched_copy
 from everyrank._launch.fast_spawn import follower, messages, proxy
 from everyrank._launch.fast_spawn.commands import PythonCommand
 from everyrank._launch.fast_spawn.messages import TETHER, TRACKER, StartRequest
-from everyrank._launch.fast_spawn.warm_ups import effects
+from everyrank._launch.launchers.forkserver import conditions, preloading
+from everyrank._launch.launchers.forkserver.hazards import Hazard
 from everyrank._rank.platform import virtual_gpus
 from everyrank._rank.worker import process_state
 
 _FOR_QUEUED_WORK = 60.0
+# The start-up hook finds everyrank wherever it is, and a new interpreter tells which sitecustomize it has.
+_CHECKED_APART = ("everyrank", "sitecustomize", "__main__", "__mp_main__")
+
+_own_modules: hidden_modules.Condition = lambda now: None  # noqa: E731
+"""Whether the program's path hides one that the server itself needs, and so cannot put out of sight."""
+
+
+def warm_up(named: tuple[str, ...]) -> list[Hazard]:
+    """In the server."""
+    global _own_modules
+    # A script that an import runs would ask the monitor for a fork, while the monitor waits for us.
+    os.environ.pop(proxy.VARIABLE, None)
+    hazards = preloading.warm(preloading.LAZY, (), None, required=("torch", *named))
+    files = {name: file_of(module) for name, module in sys.modules.items() if "." not in name}
+    found = {name: file for name, file in files.items() if file and name not in _CHECKED_APART}
+    _own_modules = partial(conditions.places, found, tuple(sys.path))
+    return hazards
 
 
 def main(channel: socket.socket, calls: socket.socket, stacks: int) -> NoReturn:
@@ -45,8 +65,11 @@ def main(channel: socket.socket, calls: socket.socket, stacks: int) -> NoReturn:
     code = 1
     try:
         _inherit(request, descriptors)
-        _follow(link)
-        imports = import_log.recording(link.send) if request.logs_imports else nullcontext()
+        follower.link = link
+        patching.when_imported("torch", lambda _: _follow(link))
+        # The program goes on, since its peers and its test may wait for it. The test is then run again.
+        hidden_modules.on_stale = lambda stale: link.send(import_log.ImportLog(stale=stale))
+        imports = import_log.recording(link.send)
         if isinstance(request.target, PythonCommand):
             _tie_to_proxy(descriptors[TETHER], request.target)
             if not request.target.is_launcher:
@@ -66,37 +89,29 @@ def main(channel: socket.socket, calls: socket.socket, stacks: int) -> NoReturn:
 
 
 def _inherit(request: StartRequest, descriptors: list[int]) -> None:
-    import torch
-
     for standard in range(3):
         os.dup2(descriptors[standard], standard)
         os.close(descriptors[standard])
     stdout: Any = sys.stdout
     stdout.reconfigure(line_buffering=os.isatty(1))
-    process_state.change_environment(dict(os.environ), {**request.environment, **effects.inherited})
+    process_state.change_environment(unwatched_copy(), request.environment)
     for number, ignore in request.ignores.items():
         default = signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
         # A handler that a preloaded module has set would have been set in a new interpreter too.
         if signal.getsignal(number) in (default, signal.SIG_IGN):
             signal.signal(number, signal.SIG_IGN if ignore else default)
 
-    virtual_gpus.begin()
-
     # From Python 3.12.4 this is what joins a process's own children, and the server has dropped it.
     atexit.register(util._exit_function)  # type: ignore[attr-defined]
 
-    # `random` seeds itself again after a fork.
-    if not effects.seeded_torch:
-        torch.default_generator.seed()
-    if "numpy.random" in sys.modules:
-        sys.modules["numpy.random"].seed()
+    process_state.unseed_generators()
 
     server, real = os.getppid(), os.getppid
     os.getppid = lambda: request.parent if real() == server else real()
 
 
 def _follow(link: follower.MonitorLink) -> None:
-    follower.link = link
+    virtual_gpus.begin()
     try:
         # The start-up hook has done this in the server, unless the interpreter's flags turn the hook off.
         follower.install(os.environ.get(proxy.VARIABLE, ""))
@@ -113,14 +128,18 @@ def _load_process(pickles: bytes, descriptors: list[int]) -> Any:
     this: Any = current_process()
     this._inheriting = True
     try:
-        preparation = pickle.load(stream)
-        preparation["sys_path"] += [f for f in effects.folders if f not in preparation["sys_path"]]
-        spawn.prepare(preparation)
+        spawn.prepare(pickle.load(stream))
+        _check_path()
         process = pickle.load(stream)
     finally:
         del this._inheriting
     torch_harnesses.hasten()
     return process
+
+
+def _check_path() -> None:
+    if reason := _own_modules(hidden_modules.Situation({})):
+        hidden_modules.on_stale(hidden_modules.Stale("", reason))
 
 
 def _tie_to_proxy(tether: int, command: PythonCommand) -> None:
@@ -155,6 +174,9 @@ def _run_command(command: PythonCommand) -> int:
     except BaseException as error:
         assert error.__traceback__ is not None
         error.__traceback__ = error.__traceback__.tb_next
+        sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
+        if sys.version_info >= (3, 12):
+            sys.last_exc = error
         sys.excepthook(type(error), error, error.__traceback__)
         return -signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
     finally:
@@ -168,16 +190,14 @@ def _become(command: PythonCommand) -> ModuleType:
     os.chdir(command.directory)
     multiprocessing.process.ORIGINAL_DIR = command.directory  # type: ignore[attr-defined]
     sys.argv[:], sys.orig_argv[:], sys.executable = command.argv, command.original_argv, command.executable
-    sys.path[:] = dict.fromkeys([*command.import_path, *effects.folders])
+    sys.path[:] = command.import_path
     # A finder keeps the listing of its folder, which may have changed within the clock's resolution.
     for finder in sys.path_importer_cache.values():
         if isinstance(finder, FileFinder) and finder.path == sys.path[0]:
             finder.invalidate_caches()
-    for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
-        stream = _standard_stream(descriptor, getattr(sys, name), unbuffered=command.unbuffered)
-        setattr(sys, name, stream)
-        setattr(sys, f"__{name}__", stream)
-    process_state.set_threads()
+    _check_path()
+    for descriptor, stream in enumerate((sys.stdin, sys.stdout, sys.stderr)):
+        _reopen(stream, descriptor, unbuffered=command.unbuffered and descriptor > 0)
     for module in torch_harnesses.SLOW_MODULES:
         patching.when_imported(module, lambda _: torch_harnesses.hasten())
     main = sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType("__main__")
@@ -185,24 +205,20 @@ def _become(command: PythonCommand) -> ModuleType:
     return main
 
 
-def _standard_stream(descriptor: int, old: Any, *, unbuffered: bool) -> io.TextIOWrapper:
-    unbuffered = unbuffered and descriptor > 0
+def _reopen(stream: Any, descriptor: int, *, unbuffered: bool) -> None:
+    """In place, since a preloaded logger holds the stream."""
     binary: Any = open(descriptor, "wb" if descriptor else "rb", 0 if unbuffered else -1, closefd=False)  # noqa: SIM115
-    getattr(binary, "raw", binary).name = old.name
+    getattr(binary, "raw", binary).name = stream.name
     by_line = not unbuffered and (descriptor == 2 or os.isatty(descriptor))
-    stream: Any = io.TextIOWrapper(binary, old.encoding, old.errors, "\n", by_line, write_through=unbuffered)
-    stream.mode = old.mode
-    return stream  # type: ignore[no-any-return]
+    stream.__init__(binary, stream.encoding, stream.errors, "\n", by_line, write_through=unbuffered)
 
 
 def _exit(code: int, link: follower.MonitorLink, preloaded: set[str]) -> NoReturn:
-    import torch.distributed as dist
-
     try:
         atexit._run_exitfuncs()
-        link.end(code, follower.LINGER if link.has_joined or dist.is_initialized() else 0)
+        link.end(code, follower.LINGER if link.has_joined or import_log.in_group() else 0)
         shutdown.finalise(preloaded)
-        if link.is_ours:
+        if link.is_ours and import_log.in_group():
             _leave_group(code)
     finally:
         oscalls.flush_output()
@@ -219,7 +235,7 @@ def _leave_group(code: int) -> None:
     from everyrank._core.compat import torch_groups
 
     # After a failure the peers may be gone, and NCCL would wait for them.
-    if dist.is_initialized() and (not code or dist.get_backend() == "gloo"):
+    if not code or dist.get_backend() == "gloo":
         # Work that a peer will never join must not keep the launcher from this exit code.
         threading.Timer(follower.LINGER if code else _FOR_QUEUED_WORK, os._exit, [code & 0xFF]).start()
         oscalls.flush_output()

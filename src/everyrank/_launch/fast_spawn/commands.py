@@ -21,12 +21,7 @@ _LAUNCHERS = frozenset(
 _LAUNCHERS_WITH_SUBCOMMANDS = ("accelerate", "accelerate.commands.accelerate_cli")
 _PYTEST = ("pytest", "pytest.__main__", "py.test")
 
-_IMPORT = re.compile(r"^[ \t]*((?:from[ \t]+[\w.]+[ \t]+)?import[ \t].*)$", re.MULTILINE)
 _LIGHTNING = re.compile(r"^(?:from|import) +(?:lightning|lightning_fabric|pytorch_lightning)\b", re.MULTILINE)
-_TORCH = re.compile(r"^(?:from|import) +torch\b", re.MULTILINE)
-_SETS_VARIABLE = re.compile(
-    r"""^(?:os\.)?(?:environ\[|environ\.setdefault\(|putenv\()["'](\w+)["'](?:\] *=|,)""", re.MULTILINE
-)
 
 
 def names_launcher(words: Iterable[str]) -> bool:
@@ -80,6 +75,11 @@ class PythonCommand:
             return self.path
         return [self.directory if self.module else os.path.dirname(os.path.realpath(self.script)), *self.path]
 
+    @property
+    def identity(self) -> Hashable:
+        """The program that it runs."""
+        return self.source or (self.module, self.directory)
+
     @cached_property
     def source(self) -> str:
         """Empty for a module, and for a script that is not a plain file."""
@@ -95,15 +95,8 @@ class PythonCommand:
 
     @property
     def kind(self) -> Hashable:
-        """Commands of one kind import the same libraries. A library may keep the rank that it saw."""
-        ranks = [self.environment.get(name) for name in ("RANK", "LOCAL_RANK")]
-        return self.module, tuple(_IMPORT.findall(self.source)), *ranks
-
-    @property
-    def variables_set_before_torch(self) -> list[str]:
-        """Those that the script sets above its import of torch, which in a fork has already happened."""
-        first = _TORCH.search(self.source)
-        return _SETS_VARIABLE.findall(self.source[: first.start() if first else None])
+        """Commands of one kind are likely to import the same libraries. One may keep the rank that it saw."""
+        return self.module, self.environment.get("RANK"), self.environment.get("LOCAL_RANK")
 
     def is_worth_forking(self, parent: PythonCommand | None) -> bool:
         """Whether it is a launcher or a rank. `parent` is the command that started it, if that was forked."""

@@ -8,9 +8,8 @@ import signal
 import socket
 import sys
 import threading
-from collections import Counter
-from collections.abc import Callable, Hashable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from multiprocessing import context, reduction, resource_tracker, spawn
 from multiprocessing.process import BaseProcess
@@ -23,11 +22,12 @@ from everyrank._core.system import oscalls, patching
 from everyrank._core.system.debug_log import log
 from everyrank._core.system.environment_reads import file_of
 from everyrank._core.system.import_log import ImportLog
+from everyrank._launch.fast_spawn import child as fork_side
 from everyrank._launch.fast_spawn import messages, proxy
 from everyrank._launch.fast_spawn.attach_server import AttachServer
 from everyrank._launch.fast_spawn.commands import PythonCommand
 from everyrank._launch.fast_spawn.forked_popen import ForkedPopen
-from everyrank._launch.fast_spawn.inheritance import InheritedState, ignored_by, read_by, traits_of
+from everyrank._launch.fast_spawn.inheritance import InheritedState, ignored_by, traits_of
 from everyrank._launch.fast_spawn.main_thread import MainThreadWaiter
 from everyrank._launch.fast_spawn.messages import StartRequest
 from everyrank._launch.fast_spawn.monitor import Monitor
@@ -38,6 +38,7 @@ from everyrank._launch.supervisor.rank_process import StartError
 
 # A fork gets what these do from its command, so they need not be the same as its server's.
 _APPLIED_IN_THE_FORK = ("PYTHONPATH", "PYTHONUNBUFFERED", "OMP_NUM_THREADS")
+_OUTSIDE = "it was started outside a test's set-up and body"
 
 
 @dataclass
@@ -60,7 +61,13 @@ class Interceptor:
         self._test, self._launched = object(), 0
         self._commands: dict[int, PythonCommand] = {}
         """What each running fork of a command runs."""
-        self._forks_of: Counter[Hashable] = Counter()
+        self._unforkable: dict[Hashable, str] = {}
+        """The scripts that have found a module stale, with the reason."""
+        self.phase = object()
+        self.stale: tuple[str, object] | None = None
+        """Why a fork was not like a new process, and the phase in which it was started."""
+        self.forbidden: str | None = _OUTSIDE
+        """Why no process is forked at present."""
         self._forkserver_environment: dict[str, str] | None = None
         self._pid = os.getpid()
         self._lock = threading.RLock()
@@ -101,6 +108,22 @@ class Interceptor:
         self._test, self._launched = object(), 0
         self._waiter.next_test()
         self.monitor.next_test()
+
+    @contextmanager
+    def forking(self, unless: str | None) -> Iterator[None]:
+        """Goes around what can be run again."""
+        self.forbidden = unless
+        try:
+            yield
+        finally:
+            self.forbidden = _OUTSIDE
+            self.monitor.catch_up()
+
+    def begin_again(self) -> None:
+        """Forgets all that the test's processes have done."""
+        self.monitor.take_evidence(failed=False)
+        self.stale, self._tally = None, Tally()
+        self.next_test()
 
     def take_tally(self) -> Tally:
         tally, self._tally = self._tally, Tally()
@@ -149,6 +172,8 @@ class Interceptor:
         self._tally.overlooked.append((rank, process.exitcode, getattr(process._popen, "child", None)))
 
     def _base_for(self, state: InheritedState) -> BaseServer:
+        if self.forbidden:
+            raise MustSpawn(self.forbidden)
         # By the count of set bits, so that every axis of a mesh mixes the hash seeds.
         return self._pools[self._launched.bit_count() % len(self._pools)].base_for(state, self._test)
 
@@ -160,16 +185,16 @@ class Interceptor:
         descriptors: list[int],
     ) -> MonitoredProcess:
         target, parent = (work, work.parent) if isinstance(work, PythonCommand) else (work.pickles, self._pid)
-        kind = work.kind
-        new_kind = kind not in base.import_logs
-        # An import of the user's counts as slow only once two processes have found it so.
-        self._forks_of[kind] += 1
-        logs_imports = new_kind or self._forks_of[kind] <= 2
+        kind, phase = work.kind, self.phase
         ignores = {number: number in state.ignored for number in state.ignored ^ base.began.ignored}
-        request = StartRequest(state.environment, ignores, target, parent, logs_imports, self.monitor.spec)
+        request = StartRequest(state.environment, ignores, target, parent, self.monitor.spec)
         with ExitStack() as unless_started:
             try:
-                fork = base.best_for(kind, state).take()
+                # A script that a layer's import runs would ask us for a fork, while we wait for the layer.
+                variables = {
+                    name: value for name, value in state.environment.items() if name != proxy.VARIABLE
+                }
+                [fork] = base.layers.choose(base.server, kind, variables).take(1, fork_side.main)
                 unless_started.callback(fork.close)
                 messages.send_request(fork.channel, request, descriptors)
             except (StartError, EOFError, OSError) as error:
@@ -180,11 +205,15 @@ class Interceptor:
         self._tally.forked += 1
 
         def keep(imports: ImportLog) -> None:
-            log.debug("%s imported %d libraries' modules", work.name, len(imports.finished))
-            # A fork of a layer has not seen the layer's imports.
-            if new_kind:
-                base.import_logs[kind] = imports
-            self._tally.own_seconds.append(dict(imports.own_seconds))
+            if imports.own_seconds:
+                self._tally.own_seconds.append(dict(imports.own_seconds))
+            if imports.stale:
+                self.stale = self.stale or (imports.stale.reason, phase)
+            # A command's kind has all scripts in it, and the others are not to blame.
+            if imports.stale and isinstance(work, PythonCommand):
+                self._unforkable[work.identity] = imports.stale.reason
+            else:
+                base.layers.learn(kind, imports)
 
         return MonitoredProcess(fork, work.name, on_import_log=keep)
 
@@ -232,23 +261,20 @@ class Interceptor:
         self.monitor.add(child)
 
     def _fork_command(self, command: PythonCommand, pid: int, descriptors: list[int]) -> MonitoredProcess:
-        if reason := command.obstacle():
+        if reason := command.obstacle() or self._unforkable.get(command.identity):
             raise MustSpawn(reason)
         ours = InheritedState.now()
         traits = ours.traits | traits_of(pid)
-        state = InheritedState(command.environment, traits, command.import_path, ignored_by(pid))
+        state = InheritedState(command.environment, traits, ignored_by(pid))
         # A fork can lower the number of threads, but cannot find out what the default would have been.
         threads = command.environment.get("OMP_NUM_THREADS", "").isdecimal()
         applied = [name for name in _APPLIED_IN_THE_FORK if threads or name != "OMP_NUM_THREADS"]
         environment = {name: value for name, value in command.environment.items() if name not in applied}
         environment |= {name: value for name, value in self._first_environment.items() if name in applied}
         base = self._base_for(replace(state, environment=environment))
-        for name, value in base.loaded.interpreter.items():
+        for name, value in base.interpreter.items():
             if command.interpreter[name] != value:
                 raise MustSpawn(f"the {name} changed")
-        for name in command.variables_set_before_torch:
-            if reader := read_by(name, base.loaded):
-                raise MustSpawn(f"it sets {name}, which {reader}")
         return self._fork(base, state, command, descriptors)
 
 

@@ -29,7 +29,6 @@ class StartRequest:
     target: bytes | PythonCommand
     """The bytes are the two pickles that `spawn` sends: the preparation, then the Process."""
     parent: int
-    logs_imports: bool
     spec: WorldSpec
     """It says how to check. The process's launcher chooses the rest."""
 

@@ -126,6 +126,11 @@ class Monitor:
                 self._note_stacks(list(world.live.values()) if world else [child])
                 child.stopped = True
 
+    def catch_up(self) -> None:
+        """Handles all that the processes have sent so far."""
+        with self._lock:
+            self._pass()
+
     def next_test(self) -> None:
         with self._lock:
             self._evidence = SpawnEvidence(self.spec)

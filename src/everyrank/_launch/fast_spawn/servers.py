@@ -3,33 +3,17 @@
 from __future__ import annotations
 
 import os
-import sys
-from collections import deque
-from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
-import psutil
-
-from everyrank._core.system import framing
 from everyrank._core.system.debug_log import log
-from everyrank._core.system.import_log import ImportLog, PreloadPlan
-from everyrank._launch.fast_spawn import child, warm_ups
-from everyrank._launch.fast_spawn.inheritance import (
-    InheritedState,
-    LoadedModules,
-    difference,
-    ignored_by,
-    obstacle,
-    shadow,
-)
+from everyrank._launch.fast_spawn import child, proxy
+from everyrank._launch.fast_spawn.inheritance import InheritedState, difference, ignored_by, obstacle
 from everyrank._launch.launchers.forkserver.client import ForkServer, Unforkable
-from everyrank._launch.supervisor.rank_process import RankProcess, StartError
+from everyrank._launch.launchers.layers import Layers
+from everyrank._launch.supervisor.rank_process import StartError
 
 _MOST_BASES = 3
-_MOST_LAYERS = 6
-_MOST_SPARES = 8
-_MOST_REFUSALS = 4
 
 
 class MustSpawn(Exception):
@@ -37,99 +21,23 @@ class MustSpawn(Exception):
 
 
 @dataclass(eq=False)
-class WarmServer:
+class BaseServer:
+    """It holds torch, and its layers hold other libraries."""
+
     server: ForkServer
     began: InheritedState
-    spares: deque[RankProcess] = field(default_factory=deque)
-    taken: list[RankProcess] = field(default_factory=list)
-
-    def serves(self) -> bool:
-        if any(psutil.pid_exists(process.pid) for process in self._running()):
-            # Between the ranks of one world, an answer would have to wait for the fork of a spare.
-            return self.server.alive
-        return self.server.answers()
+    layers: Layers = field(default_factory=lambda: Layers(partial(log.debug, "%s")))
 
     @cached_property
-    def loaded(self) -> LoadedModules:
-        process = self.server.start(entry=warm_ups.describe)
-        try:
-            loaded: LoadedModules = framing.receive(process.channel)
-            return loaded
-        finally:
-            process.close()
+    def interpreter(self) -> dict[str, object]:
+        return self.server.ask(proxy.interpreter)
 
-    def take(self) -> RankProcess:
-        """A process that waits for its request. The next test's are forked while this one runs."""
-        wanted = 1 if self.spares or len(self._running()) >= _MOST_SPARES else 2
-        self.spares.extend(self.server.start(entry=child.main) for _ in range(wanted))
-        process = self.spares.popleft()
-        self.taken = [*self._running(), process]
-        process.started()
-        return process
-
-    def _running(self) -> list[RankProcess]:
-        return [process for process in self.taken if process.life.fileno() >= 0]
-
-    @property
-    def busy(self) -> bool:
-        return bool(self._running())
+    def difference(self, then: InheritedState, now: InheritedState) -> str | None:
+        return difference(then, now, self.server.contents.readers)
 
     def close(self) -> None:
-        for spare in self.spares:
-            spare.close()
+        self.layers.close()
         self.server.close()
-
-
-@dataclass(eq=False)
-class BaseServer(WarmServer):
-    import_logs: dict[Hashable, ImportLog] = field(default_factory=dict)
-    """By the kind of target."""
-    layers: dict[PreloadPlan, WarmServer | None] = field(default_factory=dict)
-    """Least recently used first. None for one that could not be made."""
-    refused: set[str] = field(default_factory=set)
-
-    @property
-    def busy(self) -> bool:
-        return super().busy or any(layer and layer.busy for layer in self.layers.values())
-
-    def best_for(self, kind: Hashable, now: InheritedState) -> WarmServer:
-        """The layer that has this kind of target's libraries, or else the base itself."""
-        while kind in self.import_logs:
-            plan = self.import_logs[kind].plan(now.environment, self.refused)
-            if not plan.steps:
-                break
-            refusals = len(self.refused)
-            layer = self.layers.pop(plan) if plan in self.layers else self._layer(plan, now)
-            if layer is not None and not layer.serves():
-                layer.close()
-                continue
-            self.layers[plan] = layer
-            if layer is not None and not shadow(layer.loaded.packages, layer.began.path, now.path):
-                return layer
-            if len(self.refused) == refusals:
-                break
-        return self
-
-    def _layer(self, plan: PreloadPlan, now: InheritedState) -> WarmServer | None:
-        held = {known: layer for known, layer in self.layers.items() if layer is not None}
-        for known, layer in list(held.items())[: 1 - _MOST_LAYERS]:
-            if not layer.busy:
-                del self.layers[known]
-                layer.close()
-        log.debug("a new layer preloads %d modules, up to %s", len(plan.steps), plan.steps[-1])
-        try:
-            return WarmServer(self.server.layer(warm_ups.LayerWarmUp(plan.steps, now, sys.argv)), now)
-        except Unforkable as spoiled:
-            log.debug("the layer cannot be forked from: %s", spoiled)
-            if len(self.refused) < _MOST_REFUSALS:
-                self.refused.update(hazard.module for hazard in spoiled.hazards if hazard.module)
-            return None
-
-    def close(self) -> None:
-        for layer in self.layers.values():
-            if layer is not None:
-                layer.close()
-        super().close()
 
 
 class ServerPool:
@@ -162,11 +70,11 @@ class ServerPool:
             raise MustSpawn("the process that ranks are forked from died") from None
 
     def _find(self, now: InheritedState, test: object) -> BaseServer:
-        for base in [base for base in self._bases if not base.serves()]:
+        for base in [base for base in self._bases if not base.server.serves()]:
             self._drop(base)
         reasons = []
         for base in self._bases:
-            if (reason := difference(base.began, base.loaded, now)) is None:
+            if (reason := base.difference(base.began, now)) is None:
                 return base
             reasons.append(reason)
         if reasons:
@@ -176,21 +84,21 @@ class ServerPool:
             # A server inherits this process's traits, and a subprocess may have others.
             ours = InheritedState.now().traits
             possible = all(ours[name] == value for name, value in now.traits.items())
-            new = all(past is None or difference(past, self._bases[0].loaded, now) for past in precedents)
+            new = all(past is None or self._bases[0].difference(past, now) for past in precedents)
             if new or not possible:
                 self._turned_away[reasons[0]] = test, now
                 raise MustSpawn(reasons[0])
         # The first base stays, since most tests use it.
-        for base in self._bases[1 : 2 - _MOST_BASES or None]:
-            if not base.busy and len(self._bases) >= _MOST_BASES:
-                self._drop(base)
+        idle = [base for base in self._bases[1:] if not (base.server.busy or base.layers.busy)]
+        if idle and len(self._bases) >= _MOST_BASES:
+            self._drop(idle[0])
         base = self._start(now)
         base.server.wait_until_warm()
         return base
 
     def _start(self, state: InheritedState) -> BaseServer:
         log.debug("starting a fork server for fast-spawn")
-        server = ForkServer.fresh(warm_ups.BaseWarmUp(self._preload), state.environment)
+        server = ForkServer.fresh(partial(child.warm_up, self._preload), state.environment)
         self._bases.append(BaseServer(server, replace(state, ignored=ignored_by(os.getpid()))))
         return self._bases[-1]
 

@@ -11,7 +11,7 @@ from everyrank._core.system import patching
 from everyrank._launch.fast_spawn import follower, proxy
 from everyrank._launch.fast_spawn.attach_server import AttachServer
 from everyrank._launch.fast_spawn.commands import names_launcher, rank_variables
-from everyrank._launch.fast_spawn.inheritance import process_environment
+from everyrank._launch.launchers.forkserver.conditions import process_environment
 
 _FOR_PEERS = 10.0
 _GPU_VARIABLES = ("EVERYRANK_VIRTUAL_GPU", "EVERYRANK_SHARED_")

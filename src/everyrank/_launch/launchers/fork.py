@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import threading
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
 
 from everyrank._core.model.shared_hardware import Hardware, inherited_hardware
 from everyrank._core.model.spec import WorldSpec, derive_seed
@@ -13,8 +15,6 @@ from everyrank._core.system.debug_log import log
 from everyrank._launch.launchers.forkserver.client import ForkServer, WarmUp
 from everyrank._launch.supervisor.rank_process import RankProcess, StartError
 from everyrank._rank.platform import node_gpus
-
-_MOST_SPARES = 8
 
 _Kind = tuple[str | None, Hardware | None]
 """What a fork cannot change: the hash seed, and the GPUs that modules saw as they were imported."""
@@ -41,11 +41,11 @@ class ForkLauncher:
         self._servers: dict[_Kind, ForkServer] = {}
         if first is not None:
             self._servers[None, inherited_hardware(os.environ)] = first
-        self._spares: dict[ForkServer, deque[RankProcess]] = {}
         self._lock = threading.RLock()
 
-    def with_first_server(self, server: ForkServer) -> ForkLauncher:
-        return ForkLauncher(self._warm_up, server)
+    def first_server(self, spec: WorldSpec) -> ForkServer:
+        """Once it has been warmed."""
+        return self._servers[None, spec.hardware]
 
     def needs_only_first_server(self, spec: WorldSpec) -> bool:
         return spec.hash_seeds == 1 and spec.hardware == inherited_hardware(os.environ)
@@ -57,7 +57,7 @@ class ForkLauncher:
             for kind in set(kinds):
                 if kind in self._servers and not self._servers[kind].answers():
                     log.debug("replacing fork server %d, which does not answer", self._servers[kind].pid)
-                    self._drop(kind)
+                    self._servers.pop(kind).close()
                 if kind not in self._servers:
                     environment = {**os.environ, "PYTHONHASHSEED": kind[0] or shared_hash_seed(spec)}
                     environment.setdefault("OMP_NUM_THREADS", "1")
@@ -70,39 +70,37 @@ class ForkLauncher:
     def start(self, spec: WorldSpec, environments: Sequence[Mapping[str, str]]) -> list[RankProcess]:
         with self._lock:
             try:
-                return self._take(self.warm(spec))
+                return _take(self.warm(spec))
             except (StartError, EOFError):
                 log.debug("replacing the fork servers, since one of them or a spare rank has just died")
                 self.close()
-                return self._take(self.warm(spec))
-
-    def _take(self, servers: list[ForkServer]) -> list[RankProcess]:
-        processes: list[RankProcess] = []
-        try:
-            for server in servers:
-                spares = self._spares.setdefault(server, deque())
-                processes.append(spares.popleft() if spares else server.start())
-            for process in processes:
-                process.started()
-                if not process.waiting():
-                    raise StartError("a rank died before it had a job")
-            # The next job's ranks are forked while this one runs.
-            for server, count in Counter(servers).items():
-                spares = self._spares[server]
-                spares.extend(server.start() for _ in range(min(count, _MOST_SPARES) - len(spares)))
-        except BaseException:
-            for process in processes:
-                process.close()
-            raise
-        return processes
-
-    def _drop(self, kind: _Kind) -> None:
-        server = self._servers.pop(kind)
-        for spare in self._spares.pop(server, ()):
-            spare.close()
-        server.close()
+                return _take(self.warm(spec))
 
     def close(self) -> None:
         with self._lock:
-            for kind in list(self._servers):
-                self._drop(kind)
+            while self._servers:
+                self._servers.popitem()[1].close()
+
+
+@dataclass(frozen=True)
+class LayerLauncher:
+    layer: ForkServer
+    base: ForkLauncher
+
+    def start(self, spec: WorldSpec, environments: Sequence[Mapping[str, str]]) -> list[RankProcess]:
+        try:
+            return self.layer.take(spec.size)
+        except (StartError, EOFError):
+            return self.base.start(spec, environments)
+
+
+def _take(servers: list[ForkServer]) -> list[RankProcess]:
+    """A process from each."""
+    with ExitStack() as undo:
+        taken = {}
+        for server, count in Counter(servers).items():
+            taken[server] = server.take(count)
+            for process in taken[server]:
+                undo.callback(process.close)
+        undo.pop_all()
+    return [taken[server].pop(0) for server in servers]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 from everyrank._core.model.engines import ENGINES, traits_of
@@ -12,8 +12,8 @@ from everyrank._core.model.errors import UsageError
 from everyrank._core.model.spec import WorldSpec
 from everyrank._core.system import oscalls
 from everyrank._core.system.debug_log import log
-from everyrank._core.system.import_log import ImportLog
-from everyrank._launch.launchers.fork import ForkLauncher
+from everyrank._core.system.import_log import SLOW_SECONDS, ImportLog, preload_hint, slow_modules
+from everyrank._launch.launchers.fork import ForkLauncher, LayerLauncher
 from everyrank._launch.launchers.forkserver.client import ForkServer, Unforkable, WarmUp
 from everyrank._launch.launchers.forkserver.hazards import Hazard
 from everyrank._launch.launchers.layers import Layers
@@ -40,7 +40,7 @@ class Placement(Protocol):
     def start(self, spec: WorldSpec, launcher: Launcher, path: str | None) -> WorkerGroup: ...
 
     def learn(self, launcher: Launcher, path: str, imports: ImportLog) -> None:
-        """Takes what a test that passed had to import, so that later ones need not."""
+        """Takes what a test had to import, so that later ones need not, or what it found stale."""
 
     def close(self) -> None: ...
 
@@ -104,6 +104,7 @@ class Launchers:
         self._lenient = _SafeForking(warm_up_for, True, hazards, first if hazards else None)
         self._first_has_reads = bool(hazards)
         self._layers = Layers(tell)
+        self._own_seconds: list[Mapping[str, float]] = []
 
     def choose(self, spec: WorldSpec, path: str | None = None) -> Launcher:
         launcher = self._fork_or_spawn(spec, path)
@@ -116,8 +117,23 @@ class Launchers:
         return WorkerGroup.start(spec, launcher)
 
     def learn(self, launcher: Launcher, path: str, imports: ImportLog) -> None:
-        if isinstance(launcher, ForkLauncher):
+        if not isinstance(launcher, ForkLauncher | LayerLauncher):
+            return
+        if imports.stale or imports.library_seconds >= SLOW_SECONDS:
             self._layers.learn(path, imports)
+        known = slow_modules(self._own_seconds).keys()
+        self._own_seconds.append(imports.own_seconds)
+        if slow_modules(self._own_seconds).keys() - known:
+            self._tell(preload_hint(self._own_seconds))
+
+    def _with_libraries(self, base: ForkLauncher, spec: WorldSpec, path: str) -> Launcher:
+        """Those that tests have imported in their bodies."""
+        # A lease of real devices sets variables that are not known yet.
+        if not base.needs_only_first_server(spec) or (spec.device != "cpu" and spec.virtual is None):
+            return base
+        first = base.first_server(spec)
+        server = self._layers.choose(first, path, {"OMP_NUM_THREADS": "1", **os.environ, **spec.env})
+        return base if server is first else LayerLauncher(server, base)
 
     def _fork_or_spawn(self, spec: WorldSpec, path: str | None) -> Launcher:
         traits = traits_of(spec.engine)
@@ -138,7 +154,7 @@ class Launchers:
                 if (read := self._strict.read_for(path)) is not None:
                     self._tell(f"everyrank: ranks are forked as asked, though {read.reason}.{_fix(read)}")
                 if forking is self._strict and traits.fresh_processes and path is not None:
-                    return self._layers.choose(forking.launcher, spec, path)
+                    return self._with_libraries(forking.launcher, spec, path)
                 return forking.launcher
         assert hazard is not None
         # Even where another hazard is the first to forbid a fork.

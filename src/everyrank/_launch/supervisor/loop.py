@@ -183,7 +183,8 @@ class _Loop:
                 if (seconds := self._listener.on_relayed(record.rank, value)) is not None:
                     self._progress.allow(seconds, self._now())
             case ImportLog():
-                self._imports = message
+                if self._imports is None or not self._imports.stale:
+                    self._imports = message
             case messages.CoverageData():
                 coverage.add(message)
             case Finding() | messages.CheckingOff():

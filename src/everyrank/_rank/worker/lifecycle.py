@@ -13,15 +13,18 @@ import sys
 import traceback
 from collections import Counter
 from contextlib import nullcontext, suppress
+from functools import partial
 from typing import TYPE_CHECKING, NoReturn
+from unittest import SkipTest
 
 from everyrank._core.compat import torch_compiler
+from everyrank._core.model.engines import traits_of
 from everyrank._core.model.errors import UsageError
 from everyrank._core.model.messages import Assignment, CheckingOff, Done, OwnFault
 from everyrank._core.model.outcomes import Stage
 from everyrank._core.model.spec import derive_seed
 from everyrank._core.model.variables import RANK_VARIABLES
-from everyrank._core.system import coverage, framing, import_log, oscalls
+from everyrank._core.system import coverage, framing, hidden_modules, import_log, oscalls
 from everyrank._rank import platform, tap
 from everyrank._rank.worker import debugger, link, process_state, world
 from everyrank._rank.worker.injection import injections
@@ -78,12 +81,20 @@ def _check_place(assignment: Assignment) -> None:
         )
 
 
+def _give_up(job_link: link.Link, rank_pid: int, stale: hidden_modules.Stale) -> None:
+    """The supervisor drops this attempt, and starts new interpreters. A skip ends it with the least noise."""
+    if os.getpid() == rank_pid:
+        hidden_modules.on_stale = hidden_modules.accept
+        job_link.send(import_log.ImportLog(stale=stale))
+        raise SkipTest(stale.reason)
+
+
 class _Worker:
     def __init__(self, channel: socket.socket, calls: socket.socket, stacks: int) -> None:
         self._stacks = stacks
         self._channel = channel
         self._calls = calls
-        self._environment = dict(os.environ.items() - process_state.preloaded.variables.items())
+        self._environment = dict(os.environ)
         self._directory = ""
         self._harmless = oscalls.descriptors()
         self._rendezvous_counts: Counter[int] = Counter()
@@ -97,6 +108,9 @@ class _Worker:
         if assignment.post_mortem:
             job_link.on_error = debugger.post_mortem
         self._adopt(assignment)
+        if not traits_of(assignment.spec.engine).own_modules:
+            # Each thread is given its own state of the modules that are in sight as the job begins.
+            hidden_modules.reveal(set(hidden_modules.bundles.values()))
         measurement = assignment.coverage and coverage.start(assignment.coverage)
         job: Job | None = None
         result, snapshot = None, None
@@ -118,6 +132,7 @@ class _Worker:
                 imports if assignment.record_imports else nullcontext(),
             ):
                 result = job.run(world.current_world(), job_link, snapshot)
+        hidden_modules.on_stale = hidden_modules.accept
         job_link.enter(Stage.TEARDOWN)
         kept = job_link.leave(self._finish(assignment, job_link, snapshot))
         with job_link.reporting():
@@ -139,7 +154,7 @@ class _Worker:
             os.chdir(assignment.directory)
             self._directory = assignment.directory
         if world.joined is None:
-            sys.path[:] = assignment.import_path + process_state.preloaded.folders
+            sys.path[:] = assignment.import_path
         else:
             sys.path += [folder for folder in assignment.import_path if folder not in sys.path]
         if oscalls.STACKS_SIGNAL is None and assignment.spec.timeout < 1e6:
@@ -160,6 +175,7 @@ class _Worker:
             job_link.send(CheckingOff(reason))
         job: Job | None = pickle.loads(assignment.job)
         if job is not None:
+            hidden_modules.on_stale = partial(_give_up, job_link, os.getpid())
             job.load()
         if fresh:
             # On `fork` our MASTER_PORT overrides one that a module set on import, so it does here too.

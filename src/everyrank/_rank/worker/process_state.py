@@ -6,7 +6,8 @@ import os
 import random
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+
+from everyrank._core.system import hidden_modules
 
 # Modules that read the rank as they are imported: the variable that each keeps on `rank_zero_only`.
 KEEPS_RANK = {
@@ -20,20 +21,6 @@ REPAIRED_READERS = (
 )
 
 
-@dataclass
-class ImportEffects:
-    """What a fork server's imports did that a rank would have seen, had it made them itself."""
-
-    variables: dict[str, str] = field(default_factory=dict)
-    folders: list[str] = field(default_factory=list)
-    """Added to sys.path."""
-    seeded_torch: bool = False
-
-
-preloaded = ImportEffects()
-"""Of the libraries that this rank's fork server preloaded for the tests."""
-
-
 def change_environment(old: Mapping[str, str], new: Mapping[str, str]) -> None:
     for name in old.keys() - new.keys():
         os.environ.pop(name, None)
@@ -45,7 +32,9 @@ def change_environment(old: Mapping[str, str], new: Mapping[str, str]) -> None:
 def repair_frameworks() -> None:
     for name, variable in KEEPS_RANK.items():
         if name in sys.modules:
-            sys.modules[name].rank_zero_only.rank = int(os.environ[variable])
+            sys.modules[name].rank_zero_only.rank = int(
+                os.environ.get(variable) or os.environ.get("LOCAL_RANK") or 0
+            )
 
 
 def set_threads() -> None:
@@ -55,6 +44,14 @@ def set_threads() -> None:
     wanted = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
     if wanted.isdigit() and 0 < int(wanted) != torch.get_num_threads():
         torch.set_num_threads(int(wanted))
+
+
+def unseed_generators() -> None:
+    """All forks of a server would draw the same numbers. `random` sees to that itself."""
+    if torch := hidden_modules.peek("torch"):
+        torch.default_generator.seed()
+    if numpy := hidden_modules.peek("numpy.random"):
+        numpy.seed()
 
 
 def seed_generators(seed: int) -> None:

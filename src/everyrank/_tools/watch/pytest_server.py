@@ -14,102 +14,149 @@ import signal
 import socket
 import sys
 import tempfile
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NoReturn
 
 import pytest
 
+from everyrank import _virtual_gpu
 from everyrank._core.model.virtual_hardware import VirtualHardware
-from everyrank._core.system import framing, oscalls
-from everyrank._core.system.environment_reads import file_of
+from everyrank._core.system import framing, hidden_modules, import_log, oscalls
+from everyrank._core.system.environment_reads import file_of, is_installed
 from everyrank._core.system.frames import is_users_file
-from everyrank._launch.launchers.forkserver import orphans
+from everyrank._core.system.hidden_modules import Stale
+from everyrank._core.system.import_log import ImportLog, Step
+from everyrank._core.system.patching import when_imported
+from everyrank._launch.launchers.forkserver import conditions, orphans, preloading
 from everyrank._launch.launchers.forkserver.client import python_command
-from everyrank._tools.watch.libraries import ImportPlan, PreloadedLibraries, loaded_libraries
+from everyrank._rank.worker import process_state
 from everyrank._tools.watch.protocol import RunResult
 
-# pytest would warn that it cannot rewrite the asserts of plugins that are imported already.
-_PRELOADED_PLUGINS = "ignore:Module already imported:pytest.PytestAssertRewriteWarning"
+_CONFIGURATION = ("pytest.ini", ".pytest.ini", "pytest.toml", "pyproject.toml", "tox.ini", "setup.cfg")
 
 
 @dataclass
-class _Collected:
-    """What a run tells the server."""
+class _Plan:
+    """What earlier runs have shown. It outlives a server that has to start again."""
 
-    libraries: list[str] = field(default_factory=list)
-    conflicts: dict[str, str] = field(default_factory=dict)
-    configuration: str | None = None
-    folders: set[str] = field(default_factory=set)
-    hardware: VirtualHardware | None = None
+    steps: dict[str, Step] = field(default_factory=dict)
+    refused: dict[str, str] = field(default_factory=dict)
+    """What each run imports for itself, with the reason."""
+    stale: str = ""
+    """The module that was stale in the last run to find one preloaded."""
+    asked: bool = False
+    """The command waits for a run."""
 
 
+@dataclass
 class _Probe:
-    """The plugin that looks at a run between its collection and its first test."""
+    """The plugin that looks at a run before its first test, and what the run tells the server."""
 
-    def __init__(self, libraries: PreloadedLibraries) -> None:
-        self._libraries = libraries
-        self.collected: _Collected | None = None
+    steps: list[Step] = field(default_factory=list)
+    stale: Stale | None = None
+    configuration: str = ""
+    folders: set[str] = field(default_factory=set)
+    collected: set[str] = field(default_factory=set)
+    """The modules that were loaded by then."""
+
+    __hash__ = object.__hash__
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
-        config = session.config
         files = filter(None, map(file_of, list(sys.modules.values())))
-        folders = {os.path.dirname(file) for file in files if is_users_file(file)}
-        ini = str(config.inipath) if config.inipath else None
-        hardware = VirtualHardware.inherited(os.environ)
-        self.collected = _Collected(loaded_libraries(), self._libraries.conflicts(), ini, folders, hardware)
-        if self.collected.conflicts:
-            pytest.exit("everyrank watch starts again with fewer libraries preloaded")
-        try:
-            return (yield)
-        finally:
-            # What tests import stays out, since they may prepare the environment for it first.
-            self.collected.libraries += (name for name in loaded_libraries() if name.startswith("everyrank."))
+        self.folders = {os.path.dirname(file) for file in files if is_users_file(file)}
+        self.configuration = str(session.config.inipath or "")
+        self.collected = set(sys.modules)
+        if "torch" in sys.modules:
+            self.steps += map(Step.now, preloading.LAZY)
+        return (yield)
+
+    def take(self, imports: ImportLog) -> None:
+        # What tests import stays out, since a run that finds it stale would have run those tests in vain.
+        ours = [step for step in imports.steps if step.name.startswith("everyrank.")]
+        self.steps = [*(step for step in imports.steps if step.name in self.collected), *self.steps, *ours]
+
+
+class _Stamps(dict[str, object]):
+    def add(self, paths: Iterable[str | None]) -> None:
+        self.update({path: self._stamp(path) for path in paths if path and path not in self})
+
+    def changed(self) -> str | None:
+        return next((path for path, stamp in self.items() if self._stamp(path) != stamp), None)
+
+    @staticmethod
+    def _stamp(path: str) -> object:
+        return conditions.answer(conditions.listing if os.path.isdir(path) else conditions.stamp, path)
 
 
 def main() -> None:
     control, saved, arguments = socket.socket(fileno=int(sys.argv[1])), sys.argv[2], sys.argv[3:]
-    plan, asked = ImportPlan(), False
+    plan = _Plan()
     if saved:
         with open(int(saved), "rb") as file:
-            plan, asked = pickle.load(file)
+            plan = pickle.load(file)
     environment = dict(os.environ)
     signal.signal(signal.SIGINT, lambda *_: None)
     oscalls.adopt_orphans()
     control.set_inheritable(False)
-    libraries = PreloadedLibraries(plan)
+    sys.argv[:] = ["pytest", *arguments]
     with suppress(EOFError, ConnectionError):
-        while libraries.load():
-            gc.freeze()
-            asked = asked or framing.receive(control)
-            if changed := libraries.changed_file():
-                print(f"everyrank watch: {changed} has changed, so everything is imported afresh.")
-                plan = ImportPlan()
-                break
-            status, collected = _run(control, libraries, arguments)
-            if collected.conflicts:
-                plan.excluded.update(collected.conflicts)
-                break
-            asked = False
-            framing.send(control, RunResult(status, collected.folders, plan.excluded))
-            libraries.depend_on([collected.configuration])
-            plan.hardware = plan.hardware or collected.hardware
-            plan.modules[:] = dict.fromkeys((*plan.modules, *collected.libraries))
-        _restart(control, (plan, asked), arguments, environment)
+        _serve(control, plan)
+        _restart(control, plan, arguments, environment)
     orphans.sweep()
     # There is nothing to save, and tearing torch down takes half a second.
     os._exit(0)
 
 
+def _serve(control: socket.socket, plan: _Plan) -> None:
+    """Returns when this process is of no more use."""
+    stamps = _Stamps()
+    # A folder's listing changes when pip puts a package into it, or takes one out.
+    stamps.add([*filter(is_installed, sys.path), *map(os.path.abspath, _CONFIGURATION)])
+    while _preload(plan):
+        stamps.add(file_of(hidden_modules.peek(name)) for name in [*sys.modules, *hidden_modules.bundles])
+        gc.freeze()
+        plan.asked = plan.asked or framing.receive(control)
+        if changed := stamps.changed():
+            print(f"everyrank watch: {changed} has changed, so everything is imported afresh.")
+            plan.steps, plan.refused = {}, {}
+            return
+        status, probe = _run(control)
+        if probe.stale:
+            print(f"\neveryrank watch: the run starts again, because {probe.stale.reason}.")
+            if probe.stale.module == plan.stale:
+                plan.refused[plan.stale] = probe.stale.reason
+            plan.steps, plan.stale = {}, probe.stale.module
+            return
+        plan.asked, plan.stale = False, "" if plan.steps else plan.stale
+        framing.send(control, RunResult(status, probe.folders, plan.refused))
+        stamps.add([probe.configuration])
+        plan.steps |= {step.name: step for step in probe.steps}
+
+
+def _preload(plan: _Plan) -> bool:
+    """Imports what the plan has gained. False says that this spoiled the process, and the plan knows why."""
+    steps = preloading.without(plan.refused, plan.steps.values())
+    if not steps:
+        return True
+    # A library may look for CUDA as it is imported.
+    if not hidden_modules.holds("torch") and (hardware := VirtualHardware.inherited(steps[-1].environment)):
+        when_imported("torch", lambda torch: _virtual_gpu.install(*hardware))
+    hazards = preloading.hold(steps, plan.refused)
+    for hazard in hazards:
+        plan.refused |= dict.fromkeys([hazard.path] if hazard.path else plan.steps, hazard.reason)
+    return not hazards
+
+
 def _restart(
-    control: socket.socket, state: object, arguments: list[str], environment: Mapping[str, str]
+    control: socket.socket, plan: _Plan, arguments: list[str], environment: Mapping[str, str]
 ) -> NoReturn:
     orphans.sweep()
     oscalls.flush_output()
     with tempfile.TemporaryFile() as file:
-        pickle.dump(state, file)
+        pickle.dump(plan, file)
         file.seek(0)
         descriptors = control.fileno(), file.fileno()
         for descriptor in descriptors:
@@ -119,14 +166,12 @@ def _restart(
         os.execve(sys.executable, python_command(__name__, *descriptors, *arguments), environment)
 
 
-def _run(
-    control: socket.socket, libraries: PreloadedLibraries, arguments: list[str]
-) -> tuple[int, _Collected]:
+def _run(control: socket.socket) -> tuple[int, _Probe]:
     with tempfile.TemporaryFile() as answer:
         oscalls.flush_output()
         if (pid := os.fork()) == 0:
             control.close()
-            sys.exit(_pytest(libraries, arguments, answer.fileno()))
+            sys.exit(_pytest(os.dup(answer.fileno())))
         # By polling, since conda's Python has no `os.pidfd_open`.
         while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
             # The command sends nothing during a run, so its socket is ready only when it has gone.
@@ -136,19 +181,26 @@ def _run(
         orphans.sweep()
         answer.seek(0)
         written = answer.read()
-    return status, pickle.loads(written) if written else _Collected()
+    # The first answer counts.
+    return status, pickle.loads(written) if written else _Probe()
 
 
-def _pytest(libraries: PreloadedLibraries, arguments: list[str], answer: int) -> int:
+def _pytest(answer: int) -> int:
     oscalls.die_with_parent()
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    # Each run would otherwise draw the same numbers, unlike a new interpreter.
-    if "torch" in sys.modules:
-        sys.modules["torch"].default_generator.seed()
-    if "numpy.random" in sys.modules:
-        sys.modules["numpy.random"].seed()
-    sys.argv[:] = ["pytest", *arguments]
-    probe = _Probe(libraries)
-    status = pytest.main(["-W", _PRELOADED_PLUGINS, *arguments], plugins=[probe])
-    os.write(answer, pickle.dumps(probe.collected or _Collected(conflicts=libraries.conflicts())))
+    process_state.unseed_generators()
+    tempfile.tempdir = None
+    probe = _Probe()
+
+    def on_stale(stale: Stale) -> None:
+        os.write(answer, pickle.dumps(_Probe(stale=stale)))
+        # Once tests have begun, their fixtures must be torn down.
+        if not probe.collected:
+            oscalls.flush_output()
+            os._exit(1)
+
+    hidden_modules.on_stale = on_stale
+    with import_log.recording(probe.take):
+        status = pytest.main(sys.argv[1:], plugins=[probe])
+    os.write(answer, pickle.dumps(probe))
     return status

@@ -180,12 +180,12 @@ def test_expects_the_hang():
 
 @pytest.mark.parametrize("why", ["flags", "files", "variable", "umask"])
 def test_cannot_be_forked(why):
-    source = "import os\nos.environ['TORCH_LOGS'] = ''" if why == "variable" else ""
-    source += "\nimport sys; print('torch' in sys.modules)"
+    source = "import os\nos.environ['TORCH_LOGS'] = 'graph'\nimport torch" if why == "variable" else ""
+    source += "\nimport os; print(open('/proc/self/cmdline').read().endswith('train.py\\0'))"
     options = {"files": {"pass_fds": os.pipe()}, "umask": {"umask": 0o123}}.get(why, {})
     assert (
         run(sys.executable, *["-O"] * (why == "flags"), script(source), env=as_rank(), **options).stdout
-        == "False\n"
+        == "True\n"
     )
 
 

@@ -17,7 +17,7 @@ def report(queue):
     queue.put((os.getpid() == plain.IMPORTER, reads.COLOUR, draws.NUMBER))
 
 
-@pytest.mark.parametrize("colour", ["red", "red", "red", "blue"])
+@pytest.mark.parametrize("colour", ["red", "red", "red", "blue", "green", "black"])
 def test_libraries(colour, monkeypatch, record_property):
     monkeypatch.setenv("COLOUR", colour)
     spawn = multiprocessing.get_context("spawn")

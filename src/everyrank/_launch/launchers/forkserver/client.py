@@ -9,8 +9,11 @@ import subprocess
 import sys
 import threading
 import warnings
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
+from functools import cached_property, partial
+from typing import TypeVar
 
 import psutil
 
@@ -20,14 +23,17 @@ from everyrank._core.system.frames import PACKAGE
 from everyrank._core.system.process_trees import kill_tree
 from everyrank._launch.launchers.forkserver import loop
 from everyrank._launch.launchers.forkserver.hazards import Hazard
+from everyrank._launch.launchers.forkserver.observer import Contents
 from everyrank._launch.supervisor.clock import Clock
 from everyrank._launch.supervisor.rank_process import RankProcess, StartError
 
+T = TypeVar("T")
 WarmUp = Callable[[], Sequence[Hazard]]
 """Runs in a new server, and returns what would make forking from it wrong."""
 
 _WARM_UP_SECONDS = 600.0
 _ANSWER_SECONDS = 60
+_MOST_SPARES = 8
 
 
 class Unforkable(Exception):
@@ -58,6 +64,8 @@ class ForkServer:
         """A layer, as the server below it knows it."""
         self._ready = False
         self._lock = threading.Lock()
+        self._spares: deque[RankProcess] = deque()
+        self._taken: list[RankProcess] = []
 
     @classmethod
     def forked(cls, warm_up: WarmUp) -> ForkServer:
@@ -104,8 +112,50 @@ class ForkServer:
             framing.send(process.channel, warm_up)
             layer.wait_until_warm()
             layer._as_child = process
+            _ = layer.contents
             undo.pop_all()
         return layer
+
+    def ask(self, question: Callable[[], T]) -> T:
+        """Has a fork call it."""
+        with closing(self.start(entry=partial(loop.answer, question))) as process:
+            answer: T = framing.receive(process.channel)
+        return answer
+
+    @cached_property
+    def contents(self) -> Contents:
+        return self.ask(Contents.here)
+
+    def take(self, count: int, entry: loop.Entry | None = None) -> list[RankProcess]:
+        """Processes that wait for their work. The next ones are forked while these run."""
+        with ExitStack() as undo:
+            taken = []
+            for _ in range(count):
+                taken.append(self._spares.popleft() if self._spares else self.start(entry=entry))
+                undo.callback(taken[-1].close)
+            for process in taken:
+                process.started()
+                if not process.waiting():
+                    raise StartError("a rank died before it had a job")
+            self._spares.extend(
+                self.start(entry=entry) for _ in range(len(self._spares), min(count, _MOST_SPARES))
+            )
+            undo.pop_all()
+        self._taken = [*self._running(), *taken]
+        return taken
+
+    def _running(self) -> list[RankProcess]:
+        return [process for process in self._taken if process.life.fileno() >= 0]
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._running())
+
+    def serves(self) -> bool:
+        if any(psutil.pid_exists(process.pid) for process in self._running()):
+            # Between the ranks of one world, an answer would have to wait for the fork of a spare.
+            return self.alive
+        return self.answers()
 
     @property
     def alive(self) -> bool:
@@ -181,6 +231,8 @@ class ForkServer:
         """Returns when the server and all its ranks are gone."""
         if self._control.fileno() < 0:
             return
+        for spare in self._spares:
+            spare.close()
         with suppress(OSError):
             self._control.shutdown(socket.SHUT_RDWR)
         self._control.close()

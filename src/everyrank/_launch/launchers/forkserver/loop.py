@@ -65,6 +65,12 @@ def serve_layer(channel: socket.socket, calls: socket.socket, stacks: int) -> No
     serve_on(channel, lambda: framing.receive(channel))
 
 
+def answer(question: Callable[[], object], channel: socket.socket, *_: object) -> NoReturn:
+    """An `Entry`, once it has its question."""
+    framing.send(channel, question())
+    os._exit(0)
+
+
 def serve_on(
     control: socket.socket, prepare: Callable[[], Callable[[], Sequence[Hazard]] | None]
 ) -> NoReturn:
@@ -198,9 +204,10 @@ class _ServerLoop:
         self._poll.register(life, select.POLLIN)
         with suppress(OSError):
             framing.send(life, pid)
-        self._forks += not command
-        if not command and self._forks % _FORKS_BETWEEN_RENEWALS == _FORKS_UNTIL_HUGE_PAGES:
-            oscalls.use_huge_pages()
+        if not command:
+            self._forks += 1
+            if self._forks % _FORKS_BETWEEN_RENEWALS == _FORKS_UNTIL_HUGE_PAGES:
+                oscalls.use_huge_pages()
 
     def _become_rank(
         self,

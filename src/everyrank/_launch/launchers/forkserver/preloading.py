@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import ctypes
 import gc
+import logging
 import os
 import random
+import signal
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from importlib import import_module
-from itertools import chain
+from itertools import accumulate
 
 from everyrank._core.compat import torch_compiler
-from everyrank._core.system.environment_reads import file_of
+from everyrank._core.system import hidden_modules
+from everyrank._core.system.environment_reads import file_of, unwatched_copy
+from everyrank._core.system.import_log import Step, is_library
 from everyrank._launch.launchers.forkserver.hazards import Hazard, HazardDetector
+from everyrank._launch.launchers.forkserver.observer import ImportObserver
 from everyrank._rank import platform
-from everyrank._rank.worker.process_state import ImportEffects
+from everyrank._rank.worker import process_state
 
 _ALWAYS = (
     "torch",
@@ -53,103 +58,177 @@ _FRAMEWORKS = (
 )
 
 # It draws from `random`, which would keep libraries that use it, such as Lightning, from being preloaded.
-_DRAW_ON_IMPORT = ("rich.style",)
+_DRAWS_IDLY = "rich.style"
+_DRAWS_FROM_TORCH = "uses torch's random generator"
+_TORCH_SETTINGS = (
+    *("get_default_dtype", "get_default_device", "get_num_threads", "is_grad_enabled"),
+    "are_deterministic_algorithms_enabled",
+)
 
 _OMP_PAUSE_SOFT = 1
 
 
-def warm(load: Callable[[], object], allowed_readers: Sequence[str] | None) -> list[Hazard]:
-    """Calls `load`, and returns what it did that makes forking wrong."""
+def warm(
+    hidden: Iterable[str],
+    visible: Iterable[str],
+    allowed_readers: Sequence[str] | None,
+    sources: Iterable[str] = (),
+    *,
+    required: Iterable[str] = (),
+) -> list[Hazard]:
+    """Imports what a server begins with, and returns what that did which makes forking wrong.
+
+    Of the hidden modules, only the `required` need exist. `sources` are the files of the tests.
+    """
     # Makes `torch.cuda.is_available()` leave the driver alone. Ranks get an environment of their own.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-    hazard_detector = HazardDetector()
-    try:
-        load()
-    finally:
-        hazard_detector.close()
-    return hazard_detector.hazards(allowed_readers) + stop_openmp()
-
-
-def preload(optional: Iterable[str], required: Iterable[str] = (), sources: Iterable[str] = ()) -> None:
-    """`sources` are the files whose tests the server will serve."""
-    # Imports make no garbage worth looking for, and looking takes a fifth of their time.
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            filters = list(warnings.filters)
-            for name in (*_ALWAYS, *required):
+    with closing(HazardDetector()) as detector, _without_collector():
+        _import_quietly(visible)
+        _install_tap()
+        with ImportObserver().hiding():
+            for name in required:
                 import_module(name)
-            for name in chain(_DRAW_ON_IMPORT, optional):
-                with suppress(Exception):
-                    import_module(name)
+            _install_tap()
+            for name in hidden:
+                _try_import(name)
             if torch_compiler.wanted(sources):
                 torch_compiler.warm()
             torch_compiler.clear_trace_rules()
-            added = [entry for entry in warnings.filters if entry not in filters]
-        warnings.filters[:0] = added  # type: ignore[index]
+            return detector.hazards(allowed_readers) + stop_openmp()
+
+
+def warm_for_ranks(
+    hidden: Iterable[str], named: Iterable[str], allowed_readers: Sequence[str] | None, sources: Iterable[str]
+) -> list[Hazard]:
+    """Our own ranks begin with torch and the tap however they are started, and with `ranks_preload`."""
+    return warm(hidden, (*_ALWAYS, *named), allowed_readers, sources)
+
+
+def _import_quietly(names: Iterable[str]) -> None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        filters = list(warnings.filters)
+        for name in names:
+            import_module(name)
+        added = [entry for entry in warnings.filters if entry not in filters]
+    warnings.filters[:0] = added  # type: ignore[index]
+
+
+def _install_tap() -> None:
+    if "torch" in sys.modules:
         import_module("everyrank._rank.tap").install()
-        if platform.virtual_gpus.installed():
-            import_module("everyrank._rank.tap.gpu_events")
-            # Each rank would otherwise read every installed package's metadata for these.
-            platform.device_of("cuda")
-            platform.backend_of("nccl")
+    if platform.virtual_gpus.installed():
+        import_module("everyrank._rank.tap.gpu_events")
+        # Each rank would otherwise read every installed package's metadata for these.
+        platform.device_of("cuda")
+        platform.backend_of("nccl")
+
+
+def _try_import(name: str) -> None:
+    """The process that needs it will try again, and report why it fails."""
+    if name not in hidden_modules.bundles:
+        with suppress(Exception):
+            import_module(name)
+
+
+@contextmanager
+def _without_collector() -> Iterator[None]:
+    """Imports make no garbage worth looking for, and looking takes a fifth of their time."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
     finally:
         if collecting:
             gc.enable()
 
 
-def preload_checked(
-    steps: Sequence[str], *, allowed_readers: Sequence[str] | None, may_seed: bool
-) -> tuple[list[Hazard], ImportEffects]:
-    """Imports libraries that nobody has named, and refuses one that does what each process must do itself."""
-    import torch
-
-    hazards: list[Hazard] = []
-    environment: dict[str, str] = {}
-    path, seed = list(sys.path), torch.default_generator.seed()
-
-    def load() -> None:
-        environment.update(os.environ)
-        preload(_checked_steps(steps, hazards, may_seed))
-
-    hazards += warm(load, allowed_readers)
-    return hazards, ImportEffects(
-        dict(os.environ.items() - environment.items()),
-        [folder for folder in sys.path if folder not in path],
-        torch.initial_seed() != seed,
-    )
+def without(refused: Container[str], steps: Iterable[Step]) -> list[Step]:
+    """Leaves out the `refused` modules, and what is inside those."""
+    lineages = ((step, accumulate(step.name.split("."), "{}.{}".format)) for step in steps)
+    return [step for step, lineage in lineages if not any(name in refused for name in lineage)]
 
 
-def _checked_steps(steps: Sequence[str], hazards: list[Hazard], may_seed: bool) -> Iterator[str]:
-    """Yields each module to import, and looks at what that did."""
-    import torch
+def hold(
+    steps: Sequence[Step], refused: Mapping[str, str], environment: Mapping[str, str] | None = None
+) -> list[Hazard]:
+    """Makes the imports that a process has logged, and hides them. A hazard's `path` names the step to blame.
 
-    planned, seed = set(steps), torch.initial_seed()
-    for step in (step for step in steps if step not in sys.modules):
-        modules, drawn, drawn_by_torch = set(sys.modules), _generators(), torch.get_rng_state()
-        yield step
-        new = [name for name in sys.modules.keys() - modules if file_of(sys.modules[name])]
-        # By file, because a module may be there under a second name.
-        files = {file_of(sys.modules.get(name)) for name in planned | modules} if new else set()
-        excused = may_seed and torch.initial_seed() != seed
-        if step not in sys.modules:
-            why = "cannot be imported by itself"
-        elif any(file_of(sys.modules[name]) not in files for name in new):
-            why = "imports modules that cannot be preloaded"
-        elif _generators() != drawn or not (excused or torch.get_rng_state().equal(drawn_by_torch)):
-            why = "uses a random generator as it is imported"
-        else:
-            continue
-        hazards.append(Hazard(f"{step} {why}", module=step))
-        return
+    With the `environment` of the next process, it refuses an import that read another value in
+    the last. Otherwise each step has the variables that it had, and only the rank must not be read.
+    """
+    steps = [
+        step for step in steps if step.name not in hidden_modules.bundles and step.name not in sys.modules
+    ]
+    if not steps:
+        return []
+    observer, hazards = ImportObserver(), []
+    with closing(HazardDetector()) as detector, _without_collector(), observer.hiding():
+        given: Mapping[str, str] = unwatched_copy()
+        _try_import(_DRAWS_IDLY)
+        process_state.unseed_generators()
+        for step in steps:
+            # Only the difference, since what one import has set stays for the next.
+            process_state.change_environment(given, given := environment or step.environment)
+            if hidden_modules.holds("torch"):
+                # It sets its number of threads, for which the step is not to blame.
+                import_module("torch")
+            sys.path[:], sys.argv[:] = step.path, step.argv
+            if hazard := _take(step, observer):
+                hazards.append(hazard._replace(path=step.name))
+            detector.look(step.name)
+        hazards += detector.hazards(() if environment is None else None) + stop_openmp()
+    # A step that needs one of those would spoil the next attempt.
+    spoiled = {**refused, **{hazard.path: hazard.reason for hazard in hazards if hazard.path}}
+    bundles = hidden_modules.bundles
+    for step in (step for step in steps if step.name in bundles and step.name not in spoiled):
+        needed = hidden_modules.with_needs(bundles[step.name])
+        causes = [reason for name, reason in spoiled.items() if bundles.get(name) in needed]
+        hazards += [Hazard(reason, "read", step.name) for reason in causes[:1]]
+    return hazards
 
 
-def _generators() -> object:
-    numpy = sys.modules.get("numpy.random")
-    _, key, position, *_ = numpy.get_state() if numpy else (None, b"", 0)
-    return random.getstate(), bytes(key), position
+def _take(step: Step, observer: ImportObserver) -> Hazard | None:
+    """Refuses an import that does what each process must do itself, or that went otherwise in the process."""
+    known, settings = len(observer.finished), _settings()
+    with suppress(Exception):
+        import_module(step.name)
+    if step.name not in sys.modules and step.name not in LAZY:
+        return Hazard(f"{step.name} cannot be imported by itself")
+    for seen in observer.finished[known:]:
+        file = file_of(sys.modules.get(seen.name))
+        # torch writes a module into a folder that it adds to the path.
+        if file and not is_library(seen.name) and os.path.dirname(file) not in set(sys.path) - set(step.path):
+            return Hazard(f"{step.name} imports {seen.name}, which is not an installed library")
+        if reason := seen.objection(step):
+            return Hazard(reason, "read")
+    written, observer.written = observer.written, set()
+    if any(map(os.path.lexists, written)):
+        return Hazard(f"{step.name} writes a file as it is imported")
+    now = _settings()
+    # A fork can repeat the seeding of torch.
+    if now.get("seed") != settings.get("seed"):
+        settings = {key: value for key, value in settings.items() if key not in ("seed", _DRAWS_FROM_TORCH)}
+    deeds = (deed for deed, value in settings.items() if now[deed] != value)
+    return next((Hazard(f"{step.name} {deed} as it is imported") for deed in deeds), None)
+
+
+def _settings() -> dict[str, object]:
+    """What an import may change in the whole process, by the words for that."""
+    found: dict[str, object] = {
+        "uses a random generator": random.getstate(),
+        "sets a signal's handler": list(map(signal.getsignal, signal.valid_signals())),
+        "configures logging": (logging.root.level, list(logging.root.handlers)),
+        "changes the working directory": os.readlink("/proc/self/cwd"),
+    }
+    if numpy := hidden_modules.peek("numpy.random"):
+        _, key, position, *_ = numpy.get_state()
+        found["uses numpy's random generator"] = bytes(key), position
+    if torch := hidden_modules.peek("torch"):
+        found["seed"] = torch.initial_seed()
+        found[_DRAWS_FROM_TORCH] = torch.get_rng_state().tolist()
+        found["changes torch's settings"] = [getattr(torch, name)() for name in _TORCH_SETTINGS]
+    return found
 
 
 def stop_openmp() -> list[Hazard]:
@@ -185,4 +264,4 @@ class Libraries:
         return cls(tuple(loaded), tuple(extra), allowed, (script,) if script else ())
 
     def __call__(self) -> list[Hazard]:
-        return warm(lambda: preload((*LAZY, *self.frameworks), self.extra, self.sources), self.allowed)
+        return warm_for_ranks((*LAZY, *self.frameworks), self.extra, self.allowed, self.sources)
