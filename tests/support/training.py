@@ -560,6 +560,30 @@ def unused_parameters_in_a_single_step(world, folder, bug):
     train(DDP(Spare(), find_unused_parameters=not bug), batches(world.rank)[:1])  # <-
 
 
+@wrong("reduced-too-often", "2 times in a step")
+def accumulation_without_no_sync(world, folder, bug):
+    model = DDP(mlp())
+    optimizer = sgd(model)
+    for step, (x, y) in enumerate(batches(world.rank)):
+        with contextlib.nullcontext() if bug or step % 2 else model.no_sync():
+            F.mse_loss(model(x), y).backward()  # <-
+        if step % 2:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+@correct()
+def accumulation_that_clips_each_micro_batch(world, folder):
+    model = DDP(mlp())
+    optimizer = sgd(model)
+    for step, (x, y) in enumerate(batches(world.rank)):
+        F.mse_loss(model(x), y).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 100.0)
+        if step % 2:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
 def local_sgd(world, period, steps):
     model = DDP(mlp())
     optimizer = sgd(model, momentum=0.9)

@@ -36,6 +36,11 @@ class ShardPlacement:
     """The ranks whose values add up to the tensor, once divided by `divisor`."""
     divisor: int = 1
 
+    def index(self) -> tuple[torch.Tensor, ...]:
+        """Of the held values in the whole tensor."""
+        positions = [torch.tensor(index, dtype=torch.int64, device="cpu") for index in self.held]
+        return torch.meshgrid(positions, indexing="ij") if positions else ()
+
 
 @dataclass(frozen=True)
 class FlatPart:

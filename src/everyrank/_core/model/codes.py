@@ -32,6 +32,7 @@ CODES: Mapping[str, Literal["error", "warning", "advice"]] = {
     "file-on-other-node": "advice",
     "folder-by-clock": "advice",
     "unused-parameters": "advice",
+    "reduced-too-often": "advice",
     "not-finite": "advice",
     "checkpoint-key-differs": "advice",
     "tags-ignored": "advice",

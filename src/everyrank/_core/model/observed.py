@@ -36,7 +36,7 @@ class Observed:
     def __str__(self) -> str:
         if not self.ranks:
             return "everyrank: observed nothing."
-        calls = f"{counted(self.collectives, 'collective')} ({_size(self.nbytes)})"
+        calls = f"{counted(self.collectives, 'collective')} ({size_in_words(self.nbytes)})"
         start = f"everyrank: observed {counted(self.ranks, 'rank')}"
         if not self.training:
             return f"{start} and {calls}. Training was not observed."
@@ -48,7 +48,7 @@ class Observed:
         return "\n".join([*(f"Note: {note}" for note in self.notes), str(self)])
 
 
-def _size(nbytes: int) -> str:
+def size_in_words(nbytes: int) -> str:
     for unit, size in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
         if nbytes >= size:
             return f"{nbytes / size:,.1f} {unit}"

@@ -91,6 +91,8 @@ def compare_jobs(
     from everyrank._tools.parity.captured_job import CapturedJob
     from everyrank._tools.parity.comparison import compare_runs
     from everyrank._tools.parity.error_plot import plot_page
+    from everyrank._tools.parity.several_ranks import compare_with_ranks
+    from everyrank._tools.parity.traffic import explain_traffic
 
     if report is not None and (
         not isinstance(report, str | os.PathLike) or Path(report).is_dir() or not Path(report).parent.is_dir()
@@ -107,7 +109,17 @@ def compare_jobs(
             return captured.captures(spec.size)
 
         runs = (capture(job, spec) for job, spec in parallel)
-        comparisons = list(compare_runs(lambda change: capture(*alone, change)[0], runs, hints, folder))
+        if alone[1].size == 1:
+            comparisons = list(compare_runs(lambda change: capture(*alone, change)[0], runs, hints, folder))
+        else:
+            [captures], wanted = runs, capture(*alone)
+            comparison = compare_with_ranks(
+                wanted, lambda change: capture(*alone, change), captures, hints, folder
+            )
+            comparison.reference = "the reference"
+            if len(wanted) == len(captures):
+                comparison.traffic = explain_traffic(wanted, captures)
+            comparisons = [comparison]
     if report is not None:
         Path(report).write_text(plot_page(comparisons), "utf-8", "backslashreplace")
     return comparisons

@@ -226,6 +226,13 @@ class UnusedParameters(NamedTuple):
     """torch has refused the next forward for it."""
 
 
+class ReducedTooOften(NamedTuple):
+    times: int
+    """In one step."""
+    wrapped: Place
+    backward: Place
+
+
 class CallSpan(NamedTuple):
     """A rank's calls between two file accesses, in one group or in one direction between two ranks."""
 

@@ -19,6 +19,7 @@ from everyrank._rules.advice.observations import (
     NotObserved,
     Observations,
     Pass,
+    ReducedTooOften,
     Settled,
     Step,
     UnusedParameters,
@@ -62,6 +63,7 @@ def advise(
         if all(one.subject != "files" for _, one in broken) and not _cut_short(observations, killed):
             apply("files", racing, silenced)
         apply("checkpoints", lost_in_checkpoints, partial(silenced, "checkpoint-key-differs"))
+        apply("reductions", _reduced_too_often)
         apply("groups", _no_group)
         apply("gaps", _gaps, killed)
     # A mistake is told once, though it may recur on other ranks and with other files.
@@ -113,6 +115,18 @@ def _unused(
                 (("DDP wraps the model", unused.wrapped),),
                 "Use them in the loss, freeze them before wrapping, or pass find_unused_parameters=True.",
             )
+
+
+def _reduced_too_often(observations: Observations) -> Iterator[Finding]:
+    reports = list(of_kind(observations, ReducedTooOften))
+    for _, report in reports:
+        yield advice(
+            "reduced-too-often",
+            {rank for rank, other in reports if other.wrapped == report.wrapped},
+            f"DDP reduces the gradients {report.times} times in a step, where once would do.",
+            (("DDP wraps the model", report.wrapped), ("the backward pass", report.backward)),
+            "Put the forward and backward of all but the last micro-batch inside `with model.no_sync():`.",
+        )
 
 
 def _no_group(observations: Observations) -> Iterator[Finding]:

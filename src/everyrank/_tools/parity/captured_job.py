@@ -5,13 +5,16 @@ from __future__ import annotations
 import pickle
 import uuid
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from everyrank._core.model.errors import UsageError
+from everyrank._rank import tap
 from everyrank._rank.assertions import recording
 from everyrank._tools.parity.capturing import Capturer
 from everyrank._tools.parity.pieces import Capture, Perturbation
+from everyrank._tools.parity.traffic import note_call
 
 if TYPE_CHECKING:
     from everyrank._rank.worker.job import Job
@@ -34,7 +37,8 @@ class CapturedJob:
 
     def run(self, world: World, link: Link, snapshot: Snapshot | None) -> None:
         capturer = Capturer(self.folder, self.perturbation)
-        with recording.handing_to(capturer), capturer.watching():
+        listening = tap.listen(partial(note_call, capturer.finish()))
+        with recording.handing_to(capturer), capturer.watching(), listening:
             self.job.run(world, link, snapshot)
         if link.healthy:
             with link.reporting():

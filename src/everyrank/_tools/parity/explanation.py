@@ -53,7 +53,9 @@ def explain(comparison: Comparison) -> str:
         return "\n".join([_OUR_FAULT, "", comparison.faults[0], *_summary(comparison)])
     ours, theirs = comparison.steps
     lines = (
-        [f"{run} skipped other steps than one process. {_SCALER_FIX}"] if comparison.skipped_unlike else []
+        [f"{run} skipped other steps than {comparison.reference}. {_SCALER_FIX}"]
+        if comparison.skipped_unlike
+        else []
     )
     if differing and (ours == theirs or differing[0].piece.step < min(ours, theirs)):
         first = differing[0]
@@ -70,8 +72,8 @@ def explain(comparison: Comparison) -> str:
             "Give both the same global batch size."
         )
     if not lines:
-        lines.append(f"{run} agrees with one process.")
-    return "\n".join([*lines, *_summary(comparison)])
+        lines.append(f"{run} agrees with {comparison.reference}.")
+    return "\n".join([*lines, *_summary(comparison), comparison.traffic]).rstrip()
 
 
 def _alike(comparison: Comparison, first: TensorResult) -> list[TensorResult]:
@@ -110,20 +112,22 @@ def _first(comparison: Comparison, first: TensorResult, run: str) -> list[str]:
         module += f" ({kind})"
     causes = [first.cause]
     if piece.phase is Phase.START and piece.is_late:
-        headline = f"{run} first differs from one process in {module}, which no optimizer had stepped."
+        headline = (
+            f"{run} first differs from {comparison.reference} in {module}, which no optimizer had stepped."
+        )
         causes.append("Is it an average or a copy of the weights, made in a way that depends on the ranks?")
     elif piece.phase is Phase.START:
-        headline = f"{run} started from different weights than one process."
+        headline = f"{run} started from different weights than {comparison.reference}."
         causes = [first.cause, _WEIGHTS_FIX] if first.fact else [_WEIGHTS_FIX]
     elif piece.is_data:
-        headline, causes = f"{run} saw different data than one process.", [_DATA_FIX]
+        headline, causes = f"{run} saw different data than {comparison.reference}.", [_DATA_FIX]
     elif piece.phase is Phase.FORWARD and piece.after_draw and source is first:
-        headline = f"{run} drew different dropout masks or noise than one process, in {module}."
+        headline = f"{run} drew different dropout masks or noise than {comparison.reference}, in {module}."
         causes.append(_RANDOM_FIX)
     elif piece.phase is Phase.RECORD:
-        headline = f"{run} first differs from one process in a recorded value."
+        headline = f"{run} first differs from {comparison.reference} in a recorded value."
     else:
-        headline = f"{run} first differs from one process {_place(comparison, source, module)}."
+        headline = f"{run} first differs from {comparison.reference} {_place(comparison, source, module)}."
         causes += _advice(comparison, first, source)
     line = _short(source.piece.line)
     return [

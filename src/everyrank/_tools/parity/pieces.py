@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
@@ -150,6 +151,15 @@ class Perturbation:
     """By step: a factor for the clipped gradients, as another rounding of their norm gives."""
 
 
+class Communication(NamedTuple):
+    step: int
+    op: str
+    source: str
+    """The file and the text of its line, which stay the same when other lines are added."""
+    place: str
+    nbytes: int
+
+
 @dataclass
 class Capture:
     """One rank's run."""
@@ -163,6 +173,7 @@ class Capture:
     skipped: list[int] = field(default_factory=list)
     """The step's number, each time that a GradScaler skipped it."""
     ran_backward: bool = False
+    calls: list[Communication] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
     """The tracebacks of our own failures. Each cost the tensors that were being captured."""
 

@@ -79,6 +79,10 @@ class Comparison:
     """By step, where the norm's rounding has clipped the ranks' gradients by another factor."""
     faults: list[str] = field(default_factory=list)
     """As `Capture.faults`. With any, there is no verdict."""
+    reference: str = "one process"
+    """What a report calls it."""
+    traffic: str = ""
+    """How the collectives have changed, if both runs have as many ranks."""
 
     def having(self, agreement: Agreement) -> list[TensorResult]:
         return [result for result in self.results if result.agreement is agreement]

@@ -52,8 +52,7 @@ def _whole(own: Held, other: Held) -> torch.Tensor:
         # The terms of a sum are added. Of replicas, one counts.
         places = {(p.held, rank if p.summed_over else None): (t, p) for rank, (t, p) in enumerate(parts) if p}
         for tensor, place in places.values():
-            indices = [torch.tensor(index, device="cpu") for index in place.held]
-            whole[torch.meshgrid(indices, indexing="ij") if indices else ()] += tensor / place.divisor
+            whole[place.index()] += tensor / place.divisor
         return whole.flatten()
     like = next(iter(other.values()))
     shape = like.placement.whole if like.placement else like.values.shape if like.values else ()

@@ -75,6 +75,11 @@ class DdpLog(Log):
     def counts(self) -> dict[int, int]:
         return {key: forward.serial for key, forward in self._last.items()}
 
+    def reducing_forward(self, ddp: DistributedDataParallel) -> int | None:
+        """The number of its last forward, unless that was under `no_sync`."""
+        last = self._last.get(id(ddp))
+        return last.serial if last is not None and last.reduced else None
+
     def owners(self) -> Iterator[tuple[DistributedDataParallel, tuple[int, ...]]]:
         """Each live one, with the ranks over which it reduces."""
         for ddp in list(_alive):

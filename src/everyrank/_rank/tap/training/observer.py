@@ -23,6 +23,7 @@ from everyrank._rank.tap.training.forward_log import ForwardLog
 from everyrank._rank.tap.training.loader_log import LoaderLog
 from everyrank._rank.tap.training.log import Log, Progress
 from everyrank._rank.tap.training.pass_log import PassLog
+from everyrank._rank.tap.training.reduction_log import ReductionLog
 from everyrank._rank.tap.training.step_log import StepLog
 from everyrank._rank.tap.training.weight_log import WeightLog
 from everyrank._rules.advice.observations import Broken, Settled
@@ -39,6 +40,7 @@ class TrainingObserver:
         self.calls = recorder.calls = CallLog(recorder.rank)
         self.wrappers = DdpLog(self)
         self.weights = WeightLog(self, self.wrappers)
+        self.reductions = ReductionLog(self, self.wrappers)
         self.loaders = LoaderLog(self)
         self.forwards = ForwardLog(self)
         self.passes = PassLog(self, self.weights, self.forwards, self.loaders)
@@ -70,6 +72,7 @@ class TrainingObserver:
 
     def before_backward(self, outputs: Any, inputs: Any, accumulates: bool) -> None:
         if torch_tensors.backward_pass() is None:
+            self.safely(self.reductions.before_backward)
             self.safely(self.passes.begin, outputs, inputs, accumulates)
 
     def after_backward(self, outputs: Any, inputs: Any, accumulates: bool) -> None:
@@ -80,6 +83,7 @@ class TrainingObserver:
             loss = self.safely(self.finite.loss_of, outputs) if accumulates else None
             self.safely(self.passes.end, outputs, loss)
             self.safely(self.finite.after_backward, loss)
+            self.safely(self.reductions.after_backward)
             if not self.progress.steps:
                 self._report()
 
@@ -100,6 +104,7 @@ class TrainingObserver:
             progress.steps += 1
         self.safely(self.steps.after, optimizer)
         self.safely(self.passes.stepped)
+        self.safely(self.reductions.stepped)
         self._report()
 
     def settle(self) -> None:
