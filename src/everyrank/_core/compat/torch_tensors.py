@@ -62,17 +62,6 @@ def backward_pass() -> int | None:
     return None if number == -1 else int(number)
 
 
-@uses("torch.autograd._engine_run_backward")
-def backward_seam() -> tuple[Any, str]:
-    """`backward()` and `autograd.grad()` both end in this, however they were imported."""
-    return torch.autograd, BACKWARD_FRAME
-
-
-def asked_of_backward(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
-    """Of a call of `backward_seam`: the inputs of `autograd.grad()`, or None for `backward()`."""
-    return None if kwargs["accumulate_grad"] else tuple(args[4])
-
-
 @uses("torch._C._are_functorch_transforms_active")
 def is_transforming() -> bool:
     """Whether this runs under `torch.func` or the tracer of TorchScript."""

@@ -78,8 +78,13 @@ class ActivationComparer:
         ]
         if factor != 1:
             parts = [dataclasses.replace(part, tensor=part.tensor / factor) for part in parts]
-        if all(not tensor.ndim for tensor in (*calls, *(part.tensor for part in parts))):
-            return _compare_scalars(first, calls, parts, noise), 0
+        # A model may return its loss in training, and each sample's in evaluation.
+        numbers, own_numbers = [c for c in calls if not c.ndim], [p for p in parts if not p.tensor.ndim]
+        if numbers and own_numbers:
+            result = _compare_scalars(first, numbers, own_numbers, noise)
+            parts = [part for part in parts if part.tensor.ndim]
+            if result.agreement is not Agreement.AGREES or not parts:
+                return result, 0
 
         batch = functools.cache(lambda axis: GlobalBatch(calls, axis))
         result, call = self._place(first, parts, batch(0), noise)

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from everyrank._core.compat import torch_modules, torch_tensors
+from everyrank._core.compat import torch_modules, torch_tensors, torch_training
 from everyrank._core.system import frames, patching
 from everyrank._rank import tap
 from everyrank._rank.assertions.in_rank import own_calls
@@ -81,7 +81,7 @@ class Capturer:
         seams = [
             # Not a forward hook, which runs before the module's own hooks, and tensor parallelism uses those.
             (nn.Module, "__call__", self._enter, self._leave),
-            (*torch_tensors.backward_seam(), self._before_backward, self._after_backward),
+            (*torch_training.backward_seam(), self._before_backward, self._after_backward),
             (torch.optim.Optimizer, "__init__", self._made_optimizer, None),
         ]
         with ExitStack() as stack:
@@ -213,7 +213,8 @@ class Capturer:
     def _before_backward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
         if _is_not_the_programs():
             return None
-        asked = torch_tensors.asked_of_backward(args, kwargs)
+        _, inputs, accumulates = torch_training.backward_arguments(args, kwargs)
+        asked = None if accumulates else tuple(inputs)
         # A pipeline calls `autograd.grad` for its own ends.
         if asked is not None and _is_asked_by_torch():
             asked = ()
