@@ -120,13 +120,13 @@ class _Graph:
     def enable_debug_mode(self) -> None:
         """That only allows `debug_dump`."""
 
-    def _refuse(self, *arguments: object) -> NoReturn:
+    @staticmethod
+    def _refuse(*arguments: object) -> NoReturn:
         raise NotImplementedError(
             "Looking into a CUDA graph, or a conditional node, cannot run on a virtual GPU."
         )
 
-    debug_dump = raw_cuda_graph = raw_cuda_graph_exec = _refuse
-    get_currently_capturing_graph = classmethod(_refuse)  # type: ignore[var-annotated]
+    debug_dump = raw_cuda_graph = raw_cuda_graph_exec = get_currently_capturing_graph = _refuse
     begin_capture_to_if_node = end_capture_to_conditional_node = _refuse
 
     def _captured(self, method: str) -> _Capture:

@@ -1,5 +1,5 @@
-// Every operator on a virtual GPU: which of our kernels serves it, and what CUDA checks and waits for at its launch. The
-// headers named kernels_*.h are parts of this file, so that torch's are read once.
+// Every operator on a virtual GPU: which of our kernels serves it, and what CUDA checks and waits for at its launch.
+// The headers named kernels_*.h are parts of this file, so that torch's are read once.
 #define TORCH_ASSERT_ONLY_METHOD_OPERATORS
 #include <sstream>
 
@@ -73,7 +73,7 @@ class OnHost final : public c10::OperatorKernel {
     return skipped;
   }
 
-  // Some operators take a value as a tensor from any device, and bring it to the host. True if nothing is left on a GPU.
+  // Some operators take a value as a tensor from any device, and bring it to the host. True if none is left on a GPU.
   static bool fetch_number(const Rules& rules, IValue* arguments) {
     const Tensor &self = arguments[0].toTensor(), &value = arguments[rules.number].toTensor();
     if (!value.is_cuda() || value.dim() != 0) return false;
@@ -181,9 +181,11 @@ void copy(const OperatorHandle& op, Stack* stack) {
   }
   if (staged && from.is_cpu() && order::is_pinned(from.storage().data())) from = from.clone();
   order::Touches touches;
-  bool converts = touches.add(from.unsafeGetTensorImpl(), order::Use::move) && from.dtype() != to.dtype() &&
-                  from.is_floating_point() && to.is_floating_point() && from.element_size() > 1 && to.element_size() > 1;
-  std::optional<order::Touch> converted = converts ? std::optional(touches[0]) : std::nullopt;
+  auto shows_mark = [](const Tensor& tensor) { return tensor.is_floating_point() && tensor.element_size() > 1; };
+  std::optional<order::Touch> converted;
+  if (touches.add(from.unsafeGetTensorImpl(), order::Use::move) && from.dtype() != to.dtype() && shows_mark(from) &&
+      shows_mark(to))
+    converted = touches[0];
   touches.add(to.unsafeGetTensorImpl(), order::Use::write);
   bool skipped = is_skipped(to);
 

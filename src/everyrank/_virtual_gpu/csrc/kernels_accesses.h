@@ -10,7 +10,8 @@
 namespace everyrank {
 
 inline order::Use use_of(const Rules& rules, const IValue* arguments, size_t i) {
-  if (rules.updates_if.arguments.has(i)) return rules.updates_if.holds(arguments) ? order::Use::update : order::Use::read;
+  if (rules.updates_if.arguments.has(i))
+    return rules.updates_if.holds(arguments) ? order::Use::update : order::Use::read;
   bool writes = rules.written.has(i);
   bool unread = rules.moves || rules.unread.has(i) ||
                 (rules.unread_if.arguments.has(i) && rules.unread_if.holds(arguments));
@@ -45,7 +46,8 @@ inline std::vector<int64_t> offsets_of(const Tensor& index, int64_t size, int64_
   Tensor plain = index.to(c10::kLong).contiguous();
   const auto* first = plain.const_data_ptr<int64_t>();
   std::vector<int64_t> offsets(first, first + plain.numel());
-  for (int64_t& offset : offsets) offset = std::clamp<int64_t>(offset < 0 ? offset + size : offset, 0, size - 1) * stride;
+  for (int64_t& offset : offsets)
+    offset = std::clamp<int64_t>(offset < 0 ? offset + size : offset, 0, size - 1) * stride;
   return offsets;
 }
 

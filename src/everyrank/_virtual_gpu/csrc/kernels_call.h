@@ -103,7 +103,7 @@ class Call {
   Call(Device device, const char* name, View view) : device_(device), name_(name), view_(view) {}
 
   Tensor to_host(const Tensor& tensor, bool written) {
-    // CUDA takes a number from the host at the launch. A Python number cannot change, and its copy would promote dtypes.
+    // CUDA takes a number from the host at the launch. Python's cannot change, and a copy would promote dtypes.
     if (!tensor.is_cuda())
       return view_ == View::kept && !tensor.unsafeGetTensorImpl()->is_wrapped_number() ? tensor.clone() : tensor;
     // Kernels tell by identity that an input is also the output. Those that take long lists do not ask.

@@ -1,4 +1,4 @@
-// Part of kernels.cpp: what is special about an operator. kernel_rules.py fills the table, and says what each trait means.
+// Part of kernels.cpp: what is special about an operator. kernel_rules.py fills the table, and explains it.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>

@@ -63,14 +63,9 @@ void report(const order::Race& race) noexcept {
     on_race(static_cast<int>(race.kind), describe(race.earlier), describe(race.later), describe(race.freed),
             race.read, race.source);
   } catch (py::error_already_set& error) {
-    // This may be inside a signal handler, or a call that is half queued, so the interpreter raises it at its next
-    // step.
-    order::call_on_main_thread(
-        [](void* held) {
-          std::unique_ptr<py::error_already_set>(static_cast<py::error_already_set*>(held))->restore();
-          return -1;
-        },
-        new py::error_already_set(error));
+    // This may be inside a signal handler, or a call that is half queued.
+    error.restore();
+    order::raise_soon();
   }
 }
 

@@ -143,7 +143,7 @@ void refuse_if_captured(const Event& event) {
 void refuse_if_captured(const Timeline& timeline) {
   if (timeline.capture)
     spoil(*timeline.capture, "operation not permitted when stream is capturing",
-          "The host waits for the GPU here, as it does for item(), a copy to the CPU or a shape that depends on values.");
+          "The host waits for the GPU here, as for item(), a copy to the CPU or a shape that depends on values.");
   refuse_if_unsafe();
 }
 

@@ -199,7 +199,8 @@ void begin_copy(const std::shared_ptr<Block>& block, const Layout& layout, const
 }
 
 void end_copies(Timeline& timeline, std::vector<Race>& races) {
-  for (auto& copies = timeline.copies; !copies.empty() && copies.front().tick <= timeline.complete; copies.pop_front()) {
+  auto& copies = timeline.copies;
+  for (; !copies.empty() && copies.front().tick <= timeline.complete; copies.pop_front()) {
     if (!--unfinished_copies) watch_host(false);
     const auto& [tick, held, begin, end, edges, writes] = copies.front();
     auto block = held.lock();
@@ -251,7 +252,8 @@ void host_touches(const Touches& touches) {
     if (!block || block->pinned->open || !observed || checker().forked) continue;
     for (Parts* parts : {&block->pinned->written, &block->pinned->read}) {
       if (parts == &block->pinned->read && !touch.writes()) continue;
-      for (auto part = first_after(*parts, touch.layout.begin); part != parts->end() && part->first < touch.layout.end;) {
+      auto part = first_after(*parts, touch.layout.begin);
+      while (part != parts->end() && part->first < touch.layout.end) {
         auto next = std::next(part);
         if (touch.layout.any_piece(part->first, part->second.end, [](Address) { return true; }))
           races.push_back(give_up(*block, *parts, part));

@@ -24,19 +24,6 @@ PyObject* kind_of_file = nullptr;
 auto& code_kinds = *new std::unordered_map<PyCodeObject*, FileKind>;
 PyThreadState* last_caller = nullptr;
 
-// Has the interpreter raise the current error at its next step.
-void raise_soon() {
-  auto* error = new std::array<PyObject*, 3>;
-  PyErr_Fetch(&(*error)[0], &(*error)[1], &(*error)[2]);
-  call_on_main_thread(
-      [](void* held) {
-        auto [type, value, traceback] = *std::unique_ptr<std::array<PyObject*, 3>>(static_cast<decltype(error)>(held));
-        PyErr_Restore(type, value, traceback);
-        return -1;
-      },
-      error);
-}
-
 FileKind kind_of(PyCodeObject* code) {
   if (auto known = code_kinds.find(code); known != code_kinds.end()) return known->second;
   PyObject* answer = kind_of_file ? PyObject_CallOneArg(kind_of_file, code->co_filename) : nullptr;
@@ -116,6 +103,18 @@ Site current_site() noexcept {
 bool is_python_thread() noexcept { return Py_IsInitialized() && !is_finalizing() && PyGILState_GetThisThreadState(); }
 
 void call_on_main_thread(int (*function)(void*), void* argument) noexcept { Py_AddPendingCall(function, argument); }
+
+void raise_soon() noexcept {
+  auto* error = new std::array<PyObject*, 3>;
+  PyErr_Fetch(&(*error)[0], &(*error)[1], &(*error)[2]);
+  call_on_main_thread(
+      [](void* held) {
+        auto [type, value, traceback] = *std::unique_ptr<std::array<PyObject*, 3>>(static_cast<decltype(error)>(held));
+        PyErr_Restore(type, value, traceback);
+        return -1;
+      },
+      error);
+}
 
 // How often the signal has come since the first call. Its handler, if it has one, still runs.
 extern "C" __attribute__((visibility("default"))) int everyrank_count_signals(int number) {

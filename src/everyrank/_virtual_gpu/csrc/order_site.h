@@ -31,5 +31,7 @@ Site current_site() noexcept;
 bool is_python_thread() noexcept;
 // Has the main thread call `function` soon. It may be called without the GIL.
 void call_on_main_thread(int (*function)(void*), void* argument) noexcept;
+// Has the interpreter raise the current Python error at its next step. It needs the GIL.
+void raise_soon() noexcept;
 
 }  // namespace everyrank::order

@@ -32,9 +32,8 @@ def _like_cudnn(plain: Any) -> Any:
             return plain(input, *others)
         # A packed sequence has its batch sizes before the state, and no batch_first.
         packed = isinstance(others[2], list)
-        sizes, state, weights, biased, layers, dropout, training, both_ways, batch_first = (
-            (*others, False) if packed else (None, *others)
-        )
+        given: Any = (*others, False) if packed else (None, *others)
+        sizes, state, weights, biased, layers, dropout, training, both_ways, batch_first = given
         states = [state] if isinstance(state, Tensor) else list(state)
         tensors = [input, *states, *weights]
         if torch.is_autocast_enabled("cuda"):
@@ -67,7 +66,7 @@ def _like_cudnn(plain: Any) -> Any:
         for at, first in enumerate(zip(*firsts, strict=True)):
             output = nn.functional.dropout(output, dropout, training and at > 0)
             own = weights[at * count : (at + 1) * count]
-            output, *last = _Layer.apply(layer, training, kinds, output, *first, *own)
+            output, *last = _apply(layer, training, kinds, output, *first, *own)
             lasts.append(last)
         return output.transpose(0, 1) if batch_first else output, *map(torch.cat, zip(*lasts, strict=True))
 
@@ -102,6 +101,9 @@ class _Layer(torch.autograd.Function):
         run = functools.partial(_backward, context.layer, len(given))
         kernels.launch("cudnn_rnn_backward", run, [*given, *incoming], gradients)
         return None, None, None, *gradients
+
+
+_apply: Any = _Layer.apply
 
 
 def _forward(layer: Layer, count: int, *views: Tensor) -> None:
