@@ -143,9 +143,7 @@ class Queue:
                         gives_up = observer.blocked(claims, seconds or None)
                     if gives_up:
                         if not self._changed.wait(_POLL) and gives_up():
-                            raise TimeoutError(
-                                "a tensor awaits a collective that the program has not waited for"
-                            )
+                            raise TimeoutError("waiting for a collective might have been a deadlock")
                     elif not self._changed.wait(deadline - time.monotonic() if seconds else None):
                         failed = _running_before(unfinished)
                         self.abort(_communicators(unfinished + failed))

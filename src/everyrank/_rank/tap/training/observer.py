@@ -26,7 +26,7 @@ from everyrank._rank.tap.training.pass_log import PassLog
 from everyrank._rank.tap.training.reduction_log import ReductionLog
 from everyrank._rank.tap.training.step_log import StepLog
 from everyrank._rank.tap.training.weight_log import WeightLog
-from everyrank._rules.advice.observations import Broken, Settled
+from everyrank._rules.advice.observations import Broken, NotObserved, Settled
 
 __tracebackhide__ = True
 
@@ -67,7 +67,11 @@ class TrainingObserver:
         except Exception as error:
             self._broken.add(log)
             log.stop()
-            self.emit(Broken(log.subject, own_error(error)))
+            # A virtual GPU raises that where our look at a tensor would have caused a deadlock.
+            if isinstance(error, TimeoutError):
+                self.emit(NotObserved(f"the check of {log.subject} ended, since {error}"))
+            else:
+                self.emit(Broken(log.subject, own_error(error)))
             return None
 
     def before_backward(self, outputs: Any, inputs: Any, accumulates: bool) -> None:
