@@ -52,6 +52,8 @@ def outcomes(request, runs, tmp_path, file, function):
         assert cases, runs[test].output
         if failures := [f"{name}\n{case.text}" for name, case in cases.items() if case.outcome in FAILURES]:
             pytest.fail("\n\n".join(failures), pytrace=False)
+        if all(case.outcome == "skipped" for case in cases.values()):
+            pytest.skip(next(iter(cases.values())).message)
         return {case.outcome for case in cases.values()}
 
     return of
@@ -66,8 +68,7 @@ def test_programs_on_virtual_gpus(outcomes):
 def test_programs_on_real_gpus(outcomes):
     if virtual_gpu.installed() or not torch.cuda.device_count():
         pytest.skip("needs a real GPU")
-    if "passed" not in outcomes():
-        pytest.skip("needs two real GPUs")
+    assert "passed" in outcomes()
 
 
 @for_each_function("forked_programs.py")
