@@ -23,8 +23,9 @@ REFUSED = re.compile(
     r"""_cuda_(
         tunableop_\w+ | record_untuned_\w+ | \w+Cublas(Lt)?WorkspaceSize | \w+_benchmark_\w+
         # The allocator's history, checkpoints and raw blocks, and the figures of pinned memory.
-        | allocationTraceback | isHistoryEnabled | record_memory_history_legacy | [gs]etMemoryMetadata
-        | \w+Checkpoint\w+ | checkPoolLiveAllocations | beginAllocateCurrentStreamToPool
+        | allocationTraceback | isHistoryEnabled | record_memory_history_legacy | \w*[mM]emoryMetadata\w*
+        | annotateMemory
+        | \w+Checkpoint\w+ | checkPoolLiveAllocations | (begin|end)Allocate\w*ToPool | releasePool
         | (get|changeCurrent|cudaHost)Allocator | cudaCachingAllocator_raw_delete | reset\w+HostMemoryStats
     )""",
     re.VERBOSE,
@@ -43,7 +44,8 @@ from everyrank import _virtual_gpu
 modules = torch, torch._C, torch._C._distributed_c10d, torch.cuda, torch.distributed.distributed_c10d
 before = [dict(vars(module)) for module in modules]
 _virtual_gpu.install(1)
-new = [name for module, old in zip(modules, before) for name in vars(module).keys() - old.keys()]
+pairs = zip(map(vars, modules), before)
+new = [name for now, old in pairs for name in now if now[name] is not old.get(name)]
 sys.stdout.buffer.write(pickle.dumps(new))
 """
 
@@ -65,7 +67,7 @@ def test_each_cuda_function_is_served_or_known_to_be_refused():
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="we also serve what came later")
-def test_each_name_that_we_add_is_one_that_torch_uses():
-    added = set(pickle.loads(subprocess.check_output([sys.executable, "-c", CHANGES])))
-    assert len(added) > 50
-    assert added - set(re.findall(r"\w+", SOURCES)) - FOR_OTHERS == set()
+def test_each_name_that_we_set_is_one_that_torch_uses():
+    changed = set(pickle.loads(subprocess.check_output([sys.executable, "-c", CHANGES])))
+    assert len(changed) > 50
+    assert changed - set(re.findall(r"\w+", SOURCES)) - FOR_OTHERS == set()
