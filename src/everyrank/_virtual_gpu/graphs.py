@@ -25,14 +25,8 @@ def install() -> None:
     )
     # torch's module makes its class again, on our base.
     module = importlib.reload(torch.cuda.graphs)
-    names = (
-        "CUDAGraph",
-        "graph",
-        "graph_pool_handle",
-        "is_current_stream_capturing",
-        "make_graphed_callables",
-    )
-    vars(torch.cuda).update({name: getattr(module, name) for name in names})
+    exported = (name for name in module.__all__ if hasattr(torch.cuda, name))
+    vars(torch.cuda).update({name: getattr(module, name) for name in exported})
 
 
 def is_capturing() -> bool:
@@ -99,6 +93,16 @@ class _Graph:
             )
         self._capture, capture.ended = capture, True
 
+    # From torch 2.14 on, a capture ends in two steps.
+    capture_end_pre = capture_end
+
+    def capture_end_post(self) -> None:
+        pass
+
+    @property
+    def _has_graph_exec(self) -> bool:
+        return self._capture is not None and self._capture.ended
+
     def replay(self) -> None:
         capture = self._captured("replay")
         if is_capturing():
@@ -110,6 +114,9 @@ class _Graph:
 
     def pool(self) -> tuple[int, int]:
         return self._captured("pool").pool
+
+    def pools(self) -> list[tuple[int, int]]:
+        return [self._captured("pools").pool]
 
     def reset(self) -> None:
         self._capture = None
@@ -127,7 +134,8 @@ class _Graph:
         )
 
     debug_dump = raw_cuda_graph = raw_cuda_graph_exec = get_currently_capturing_graph = _refuse
-    begin_capture_to_if_node = end_capture_to_conditional_node = _refuse
+    begin_capture_to_if_node = begin_capture_to_while_node = end_capture_to_conditional_node = _refuse
+    set_conditional_handle_for_current_node = _retain_pool = _refuse
 
     def _captured(self, method: str) -> _Capture:
         if self._capture is None or not self._capture.ended:

@@ -310,10 +310,11 @@ struct Backend final : c10d::Backend {
   WorkPtr gather(Lists& outputs, Tensors& inputs, const c10d::GatherOptions& options) override {
     return ask("collective", "gather", options, outputs, inputs);
   }
-  // 2.13 lacks this one.
-  WorkPtr gather_single(Tensor& output, Tensor& input, const c10d::GatherOptions& options) {
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14
+  WorkPtr gather_single(Tensor& output, Tensor& input, const c10d::GatherOptions& options) override {
     return ask("collective", "gather_single", options, Tensors{output}, Tensors{input});
   }
+#endif
   WorkPtr scatter(Tensors& outputs, Lists& inputs, const c10d::ScatterOptions& options) override {
     return ask("collective", "scatter", options, outputs, inputs);
   }
