@@ -12,6 +12,7 @@ from support.project import wait_for
 
 import everyrank
 from everyrank._core.compat import torch_compiler
+from everyrank._core.system import hidden_modules
 
 
 @pytest.mark.ranks(1)
@@ -107,8 +108,8 @@ def test_which_files_look_as_if_they_compile(tmp_path, monkeypatch):
 
 @pytest.mark.ranks(1)
 def test_the_fork_server_has_done_the_first_compiles_work():
-    assert sys.modules.keys() >= set(torch_compiler._FIRST_COMPILE_IMPORTS)
-    assert sys.modules["torch._inductor.cpu_vec_isa"].valid_vec_isa_list.cache_info().currsize == 1
+    assert all(map(hidden_modules.peek, torch_compiler._FIRST_COMPILE_IMPORTS))
+    assert hidden_modules.peek("torch._inductor.cpu_vec_isa").valid_vec_isa_list.cache_info().currsize == 1
 
 
 def test_a_step_of_warming_that_fails_is_left_to_the_rank(monkeypatch):

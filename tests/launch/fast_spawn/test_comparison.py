@@ -25,7 +25,7 @@ SOURCE = """
         with subtests.test("always"):
             assert False
         with subtests.test("with the flag"):
-            assert lacks("torch")
+            assert lacks("psutil")
 """
 
 

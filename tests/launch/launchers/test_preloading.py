@@ -54,6 +54,10 @@ def run(tmp_path_factory):
     for name, text in LIBRARIES.items():
         (folder / "site-packages" / f"{name}.py").write_text(SLOW + text)
     (folder / "site-packages" / "copier.py").write_text("import os\nCOPY = dict(os.environ)")
+    (folder / "site-packages" / "sound.py").write_text(SLOW)
+    (folder / "site-packages" / "outer.py").write_text(
+        "import reads_rank, sound\nIMPORTED_BY = sound.IMPORTED_BY"
+    )
     checks = (
         "    assert os.environ['SET_ON_IMPORT'] == 'yes' and module.FLAVOUR == os.environ.get('FLAVOUR')\n"
     )
@@ -71,6 +75,7 @@ def run(tmp_path_factory):
         + imports("plain", [False], name="prefix", more="monkeypatch.setenv('COPIER_X', '1')"),
         test_e_looks=HEAD + LOOKS,
         test_f_helper=HEAD + "import helper\ndef test_helper(): helper.sweeten()",
+        test_i_what_a_refused_library_needs=HEAD + imports("outer", [False, True], name="outer"),
         test_g_own=HEAD + imports("own", [False, False], name="own"),
         **{
             f"test_h_{name}": HEAD + imports(name, [False, False], name=name)
@@ -84,7 +89,7 @@ def run(tmp_path_factory):
 
 
 def test_each_test_gets_what_it_would_have_imported_itself(run):
-    run.expect_all_passed(19)
+    run.expect_all_passed(21)
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from everyrank._launch.supervisor.rank_process import StartError
 _MOST_LAYERS = 16
 _MOST_SMALL_LAYERS = 6
 _LEAST_SECONDS = 0.01
-_MOST_ATTEMPTS = 4
+_MOST_ATTEMPTS = 6
 """For one kind. A library may read a variable that is new in each test."""
 
 
@@ -80,10 +80,10 @@ class Layers:
         self, server: ForkServer, kind: _Kind, imports: ImportLog, environment: Mapping[str, str]
     ) -> ForkServer:
         most = _MOST_LAYERS if imports.library_seconds >= SLOW_SECONDS else _MOST_SMALL_LAYERS
-        held = server.contents.modules
+        held, steps = server.contents.modules, list(imports.steps)
         while kind.attempts < _MOST_ATTEMPTS and len(self._layers) < most:
             refused = self._refused | kind.refused
-            steps = [step for step in preloading.without(refused, imports.steps) if step.name not in held]
+            steps = [step for step in preloading.without(refused, steps) if step.name not in held]
             if not steps:
                 break
             kind.attempts += 1
@@ -91,15 +91,13 @@ class Layers:
             try:
                 layer = server.layer(partial(preloading.hold, steps, refused, environment))
             except Unforkable as error:
-                for hazard in error.hazards:
-                    names = [hazard.path] if hazard.path else [step.name for step in steps]
-                    (kind.refused if hazard.kind == "read" else self._refused).update(
-                        dict.fromkeys(names, hazard.reason)
-                    )
-                name = error.hazards[0].path or _package(steps)
-                self._tell(f"everyrank: ranks import {name} themselves, because {error.hazards[0].reason}.")
+                steps, blamed = preloading.replan(steps, error.hazards)
+                for name, hazard in blamed.items():
+                    (kind.refused if hazard.kind == "read" else self._refused)[name] = hazard.reason
+                name = next(iter(blamed))
+                self._tell(f"everyrank: ranks import {name} themselves, because {blamed[name].reason}.")
                 continue
-            if len(steps) == len(imports.steps):
+            if steps[-1] == imports.steps[-1]:
                 cost = f"{imports.library_seconds:.1f} s"
                 self._tell(
                     f"everyrank: preloaded {_package(steps)}, which had taken a test {cost} to import."

@@ -145,8 +145,9 @@ def _preload(plan: _Plan) -> bool:
     if not hidden_modules.holds("torch") and (hardware := VirtualHardware.inherited(steps[-1].environment)):
         when_imported("torch", lambda torch: _virtual_gpu.install(*hardware))
     hazards = preloading.hold(steps, plan.refused)
-    for hazard in hazards:
-        plan.refused |= dict.fromkeys([hazard.path] if hazard.path else plan.steps, hazard.reason)
+    steps, blamed = preloading.replan(steps, hazards)
+    plan.steps = {step.name: step for step in steps}
+    plan.refused |= {name: hazard.reason for name, hazard in blamed.items()}
     return not hazards
 
 

@@ -27,6 +27,8 @@ class Hazard(NamedTuple):
     module: str = ""
     plain: bool = True
     """False for a read that is only possible. That costs a test its speed, and never fails it."""
+    instead: tuple[str, ...] = ()
+    """What a library's import brought that is not to blame."""
 
 
 class HazardDetector:

@@ -12,7 +12,7 @@ import sys
 import warnings
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from itertools import accumulate
 
@@ -178,14 +178,38 @@ def hold(
                 hazards.append(hazard._replace(path=step.name))
             detector.look(step.name)
         hazards += detector.hazards(() if environment is None else None) + stop_openmp()
-    # A step that needs one of those would spoil the next attempt.
-    spoiled = {**refused, **{hazard.path: hazard.reason for hazard in hazards if hazard.path}}
+    return _with_dependents(hazards, steps, refused)
+
+
+def _with_dependents(
+    hazards: list[Hazard], steps: Sequence[Step], refused: Mapping[str, str]
+) -> list[Hazard]:
+    """A step that needs a spoiled module would spoil the next attempt. The rest of what it needs is sound."""
     bundles = hidden_modules.bundles
-    for step in (step for step in steps if step.name in bundles and step.name not in spoiled):
-        needed = hidden_modules.with_needs(bundles[step.name])
-        causes = [reason for name, reason in spoiled.items() if bundles.get(name) in needed]
-        hazards += [Hazard(reason, "read", step.name) for reason in causes[:1]]
-    return hazards
+    reasons = {**refused, **{hazard.module or hazard.path or "": hazard.reason for hazard in hazards}}
+    spoiled = {bundles[name]: reason for name, reason in reasons.items() if name in bundles}
+    blamed = {hazard.path: hazard for hazard in hazards}
+    for step in (step for step in steps if step.name in bundles):
+        needed = sorted(hidden_modules.with_needs(bundles[step.name]), key=lambda bundle: bundle.order)
+        for bundle in needed:
+            if causes := bundle.needs & spoiled.keys():
+                spoiled.setdefault(bundle, spoiled[causes.pop()])
+        if reason := spoiled.get(bundles[step.name]):
+            wanted = {
+                other for bundle in needed if bundle in spoiled for other in bundle.needs
+            } - spoiled.keys()
+            sound = tuple(bundle.name for bundle in needed if bundle in wanted and bundle.modules)
+            blamed[step.name] = blamed.get(step.name, Hazard(reason, "read", step.name))._replace(
+                instead=sound
+            )
+    return list(blamed.values())
+
+
+def replan(steps: Sequence[Step], hazards: Sequence[Hazard]) -> tuple[list[Step], dict[str, Hazard]]:
+    """The steps for the next attempt, and those that are refused."""
+    blamed = {step.name: one for step in steps for one in hazards if one.path in (step.name, None)}
+    names = ((step, blamed[step.name].instead if step.name in blamed else [step.name]) for step in steps)
+    return [replace(step, name=name) for step, some in names for name in some], blamed
 
 
 def _take(step: Step, observer: ImportObserver) -> Hazard | None:
@@ -199,9 +223,11 @@ def _take(step: Step, observer: ImportObserver) -> Hazard | None:
         file = file_of(sys.modules.get(seen.name))
         # torch writes a module into a folder that it adds to the path.
         if file and not is_library(seen.name) and os.path.dirname(file) not in set(sys.path) - set(step.path):
-            return Hazard(f"{step.name} imports {seen.name}, which is not an installed library")
+            return Hazard(
+                f"{step.name} imports {seen.name}, which is not an installed library", module=seen.name
+            )
         if reason := seen.objection(step):
-            return Hazard(reason, "read")
+            return Hazard(reason, "read", module=seen.name)
     written, observer.written = observer.written, set()
     if any(map(os.path.lexists, written)):
         return Hazard(f"{step.name} writes a file as it is imported")
