@@ -39,7 +39,7 @@ class AttachServer:
         self._socket.bind(f"\0{self.address}")
         self._socket.listen(socket.SOMAXCONN)
         self._thread = UnlistedThread(self._serve)
-        monitor.catch_up = self._catch_up
+        monitor.await_arrivals = self._await_arrivals
 
     def variables(self, environ: Mapping[str, str]) -> dict[str, str]:
         """What to add to `environ`, so that each Python that is started with it comes here."""
@@ -50,7 +50,7 @@ class AttachServer:
         self._thread.join()
         self._socket.close()
 
-    def _catch_up(self) -> None:
+    def _await_arrivals(self) -> None:
         """Connections are served in order, so ours is closed once all before it have been."""
         with suppress(OSError), closing(proxy.connect(self.address)) as connection:
             proxy.introduce(connection, b" ", None, [])

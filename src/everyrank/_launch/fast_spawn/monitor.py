@@ -71,7 +71,7 @@ class Monitor:
         # Without the lock, since these may come from a signal handler or from a fork of this process.
         self._signals: deque[tuple[int, int, int, float]] = deque()
         self._judged: deque[int] = deque()
-        self.catch_up: Callable[[], None] = lambda: None
+        self.await_arrivals: Callable[[], None] = lambda: None
         """Returns once all that other processes have told us so far has arrived."""
         self._worlds: list[SpawnedWorld] = []
         self._numbers = itertools.count(1)
@@ -128,6 +128,7 @@ class Monitor:
 
     def catch_up(self) -> None:
         """Handles all that the processes have sent so far."""
+        self.await_arrivals()
         with self._lock:
             self._pass()
 
@@ -145,7 +146,7 @@ class Monitor:
             return list(self._evidence.findings)
 
     def take_evidence(self, *, failed: bool) -> SpawnEvidence:
-        self.catch_up()
+        self.await_arrivals()
         with self._lock:
             self._pass()
             self._settle(now=True)

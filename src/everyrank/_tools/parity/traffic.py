@@ -67,7 +67,7 @@ def _usual_step(captures: Sequence[Capture]) -> dict[tuple[str, str], _Load]:
         for call in capture.calls:
             sizes[call.op, call.source][min(call.step, steps - 1)].append(call.nbytes)
         for key, by_step in sizes.items():
-            load = statistics.median_low(_Load(len(own), sum(own)) for own in by_step)  # type: ignore[type-var]
+            load = statistics.median_low(_Load(len(own), sum(own)) for own in by_step)
             if load.calls:
                 usual[key] = max(usual.get(key, load), load)
     return usual

@@ -76,9 +76,9 @@ class TrainedCopies:
         self._models.append({copy: Piece(0, Phase.START, copy.module, copy.part, values)})
 
         def read(last: Shard) -> None:
-            names, notes = (copy.module, copy.part), {"is_late": True, "may_be_absent": True}
+            placed = Shard(last.tensor, placement)
             self._last[copy] = self._saver.piece(
-                0, Phase.START, *names, Shard(last.tensor, placement), **notes
+                0, Phase.START, copy.module, copy.part, placed, is_late=True, may_be_absent=True
             )
 
         self._late.watch(tensor, "copy", read)

@@ -32,7 +32,8 @@ def bundle(finished: Sequence[Observation], new: Sequence[str], patches: PatchFi
         name: {authors[other] for other in seen.needs & authors.keys()} for name, seen in observed.items()
     }
 
-    made, by_name = [], {}
+    made = []
+    by_name: dict[str, Bundle] = {}
     for group in _cycles(needs):
         own = [name for author in group for name in names[author]]
         made.append(one := Bundle(min(group, key=len), next(_order)))

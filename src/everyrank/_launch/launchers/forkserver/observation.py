@@ -47,7 +47,7 @@ class Observation:
         for effect in self._changes():
             if effect not in claimed:
                 claimed.add(effect)
-                self.effects.append(partial(*effect))
+                self.effects.append(partial(effect[0], *effect[1:]))
         unread = set(conditions.IMMATERIAL)
         if self.copiers and (present := set(map(os.fsdecode, self._stored))) <= self.variables.keys():
             unread |= present

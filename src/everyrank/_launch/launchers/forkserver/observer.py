@@ -93,7 +93,8 @@ class _Arguments(list[str]):
         return super().__iter__()
 
     def __contains__(self, word: object) -> bool:
-        return word in iter(self)
+        self.tell()
+        return super().__contains__(word)
 
 
 class ImportObserver:
