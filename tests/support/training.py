@@ -260,6 +260,65 @@ def drift_that_a_broadcast_hides_for_a_while(world, folder, bug):
         update(optimizer, F.mse_loss((model.module if bug else model)(x), y))  # <-
 
 
+@wrong("replicas-drift", "rank 1 took 0 steps", same_seed=True)
+def only_rank_0_steps_under_a_wrapper_that_does_not_shard(world, folder, bug):
+    from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
+
+    options = {"sharding_strategy": ShardingStrategy.NO_SHARD, "use_orig_params": True}
+    optimizer = sgd(model := FullyShardedDataParallel(mlp(), device_id=world.device, **options))
+    for x, y in batches(world.rank):
+        F.mse_loss(model(x), y).backward()
+        if not (bug and world.rank):
+            optimizer.step()  # <-
+
+
+@wrong("replicas-drift", "from the start", "Broadcast the weights")
+def weights_that_a_wrapper_replicates_and_never_made_equal(world, folder, bug):
+    from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
+
+    torch.manual_seed(world.rank * bug)
+    options = {"sharding_strategy": ShardingStrategy.NO_SHARD, "use_orig_params": True}
+    model = nn.Linear(4, 1)  # <-
+    train(FullyShardedDataParallel(model, device_id=world.device, **options), batches(world.rank))
+
+
+@wrong("replicas-drift", "the learning rate was", size=4, same_seed=True)
+def learning_rate_that_differs_between_the_replicas_of_hybrid_shards(world, folder, bug):
+    from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
+
+    mesh = init_device_mesh("cpu", (2, 2))
+    options = {"sharding_strategy": ShardingStrategy.HYBRID_SHARD, "device_mesh": mesh}
+    model = FullyShardedDataParallel(mlp(), device_id=world.device, **options)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1 / (1 + bug * (world.rank // 2)))  # <-
+    train(model, batches(world.rank, 4, 48), optimizer)
+
+
+@wrong("replicas-drift", "rank 1 took 0 steps")
+def only_rank_0_trains(world, folder, bug):
+    optimizer = sgd(model := DDP(mlp()))
+    for x, y in [] if bug and world.rank else batches(world.rank):
+        F.mse_loss((model.module if bug else model)(x), y).backward()
+        optimizer.step()  # <-
+
+
+@wrong("replicas-drift", "went round DDP")
+def drift_that_the_program_measures(world, folder, bug):
+    optimizer = sgd(model := DDP(torch.jit.trace(mlp(), torch.ones(4))))
+    for x, y in batches(world.rank):
+        update(optimizer, F.mse_loss((model.module if bug else model)(x), y))  # <-
+    average([weight.detach().clone() for weight in model.parameters()])
+
+
+@wrong("replicas-drift", "from the start", "Broadcast the weights")
+def gradients_averaged_for_weights_that_were_never_equal(world, folder, bug):
+    torch.manual_seed(world.rank * bug)
+    optimizer = sgd(model := nn.Linear(4, 1))  # <-
+    for x, y in batches(world.rank):
+        F.mse_loss(model(x), y).backward()
+        average(weight.grad for weight in model.parameters())
+        optimizer.step()
+
+
 def descend(model, loss):
     model.zero_grad()
     loss.backward()

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 from torch.utils.data import dataloader
 
 from everyrank._core.compat.declarations import uses
@@ -25,6 +26,7 @@ FUSED_DROPOUTS = (
 )
 """The operators that draw a mask on a GPU, and call no other for it."""
 _SAVER = "torch.distributed.checkpoint.state_dict_saver"
+_FSDP_RUNTIME = "torch.distributed.fsdp._runtime_utils"
 _UNUSED = re.compile(r"Parameter indices which did not receive grad for rank \d+: ([\d ]+)")
 _UNUSED_BY_NAME = re.compile(r"Parameters which did not receive grad for rank \d+: (.*)")
 
@@ -90,6 +92,12 @@ def local_tensor(tensor: Any) -> torch.Tensor | None:
     return tensor if tensor.untyped_storage().nbytes() >= needed and not capturing else None
 
 
+def is_opaque(tensor: Any) -> bool:
+    """Whether it is of a subclass that keeps its data in a form of its own, as a quantized weight does."""
+    inner = tensor._local_tensor if _is_dtensor(tensor) else tensor
+    return type(inner).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ and not is_fake(inner)
+
+
 @uses("torch._C._DisableTorchDispatch")
 def no_modes() -> Any:
     return _C._DisableTorchDispatch()
@@ -117,6 +125,26 @@ def layout_of(tensor: Any, rank: int) -> tuple[Hashable, tuple[int, ...] | None]
     with no_modes():
         replicas = tuple(mesh.mesh[own].flatten().tolist())
     return replicas, replicas
+
+
+@uses(f"{_FSDP_RUNTIME}._share_state_and_init_handle_attrs")
+def first_fsdp_seam() -> tuple[str, list[str]]:
+    """It gets the root's state, before the first forward."""
+    return _FSDP_RUNTIME, ["_share_state_and_init_handle_attrs"]
+
+
+@uses(
+    *(f"torch.distributed.fsdp._common_utils._FSDPState.{name}" for name in ("_all_fsdp_states", "_handle")),
+    "torch.distributed.fsdp._flat_param.FlatParameter._params",
+)
+def first_fsdp_replicas(root: Any) -> Iterator[tuple[torch.Tensor, tuple[int, ...]]]:
+    """Each tensor that an optimizer may hold and that is replicated, with the ranks that have the same."""
+    for state in root._all_fsdp_states:
+        whole = state.sharding_strategy.name == "NO_SHARD"
+        group = state.process_group if whole else vars(state).get("_inter_node_pg")
+        if state._handle is not None and group is not None:
+            flat, ranks = state._handle.flat_param, tuple(dist.get_process_group_ranks(group))
+            yield from ((tensor, ranks) for tensor in flat._params or [flat] if tensor.requires_grad)
 
 
 def inside_another_step(frame: FrameType | None) -> bool:
@@ -180,13 +208,13 @@ def ignored_by(ddp: Any) -> set[int]:
 
 def broadcast_buffers(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     ignored = vars(module).get("_ddp_params_and_buffers_to_ignore", ())
-    return ((name, buffer) for name, buffer in _own(module, "_buffers") if name not in ignored)
+    return ((name, one) for name, one in _own(module, "_buffers") if name not in ignored and not is_lazy(one))
 
 
 def _own(module: torch.nn.Module, table: str, prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:
     """Under DDP's names, which keep those of wrappers."""
-    yield from ((prefix + name, one) for name, one in vars(module)[table].items() if one is not None)
-    for name, child in vars(module)["_modules"].items():
+    yield from ((prefix + name, one) for name, one in getattr(module, table).items() if one is not None)
+    for name, child in module._modules.items():
         if child is not None:
             yield from _own(child, table, f"{prefix}{name}.")
 

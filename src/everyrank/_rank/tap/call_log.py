@@ -32,6 +32,7 @@ class _CallKind:
     channel: _CallOrder
     traffic: Traffic | None = None
     from_anyone: bool = False
+    sums: bool = False
     last_at: int = 0
 
 
@@ -41,7 +42,7 @@ class CallLog:
         self.has_joined = False
         self.latest: _CallKind | None = None
         self.reduced: list[int] | None = None
-        """The sizes of the tensors that are reduced, while somebody wants them."""
+        """The sizes of the tensors that are summed, while somebody wants them."""
         self._rank = rank
         self._channels: dict[Hashable, _CallOrder] = {}
         self._kinds: dict[int, _CallKind] = {}
@@ -54,7 +55,7 @@ class CallLog:
         channel.count += 1
         if not channel.first_at:
             channel.first_at = self.count
-        if (reduced := self.reduced) is not None and call.op in REDUCTIONS and len(reduced) < _MOST_KINDS:
+        if (reduced := self.reduced) is not None and kind.sums and len(reduced) < _MOST_KINDS:
             reduced += call.counts
 
     def joined(self, epoch: int) -> None:
@@ -94,7 +95,10 @@ class CallLog:
             name, channel = call.op == "new_group", _CallOrder(member, member)
         channel = self._channels.setdefault((group.epoch, group.name, group.backend, name), channel)
         kind = self._kinds[key] = _CallKind(
-            channel, self._traffic(call), call.op == "recv" and call.peer is None
+            channel,
+            self._traffic(call),
+            call.op == "recv" and call.peer is None,
+            call.op in REDUCTIONS and call.reduce in ("", "SUM", "AVG"),
         )
         return kind
 

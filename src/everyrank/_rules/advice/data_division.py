@@ -29,7 +29,10 @@ _Passes = Sequence[Mapping[int, Pass]]
 
 def undivided(observations: Observations) -> Iterator[Finding]:
     stepped, broken = any(of_kind(observations, Step)), any(of_kind(observations, Broken))
-    for model in assemble(observations)[0]:
+    groups = [(model, model.data_parallel()) for model in assemble(observations)[0]]
+    # A loss that is computed in chunks makes several models of one, and only some are seen to get inputs.
+    compared = {ranks for model, some in groups for ranks in some if broken or model.has_inputs(ranks[0])}
+    for model, data_parallel in groups:
         # A test of gradients alone may well give every rank the same inputs.
         if not (stepped or any(one.changed for by_rank in model.passes.values() for one in by_rank.values())):
             continue
@@ -38,7 +41,7 @@ def undivided(observations: Observations) -> Iterator[Finding]:
         for rank, more in of_kind(observations, Rows):
             if more.model == model.key:
                 rows[rank].update(more.digests)
-        for ranks in model.data_parallel():
+        for ranks in data_parallel:
             passes = [by_rank for by_rank in model.passes.values() if by_rank.keys() >= set(ranks)]
             own = {rank: epochs[rank] for rank in ranks if rank in epochs}
             # Each of these would also show as those after it.
@@ -47,7 +50,7 @@ def undivided(observations: Observations) -> Iterator[Finding]:
                 or _split_differs(own, passes)
                 or _overlap(own, rows)
                 or _left_out(own, epochs)
-                or (None if broken else _unseen_batches(passes, ranks))
+                or (None if ranks in compared else _unseen_batches(passes, ranks))
             )
             if found:
                 yield found
@@ -109,7 +112,7 @@ def _how_to_divide(loader: Loader | None, with_a_sampler: str) -> str:
 def _unseen_batches(passes: _Passes, ranks: tuple[int, ...]) -> Finding | None:
     # The forward before the first pass is never seen.
     own = [by_rank[rank] for by_rank in passes[1:] for rank in ranks]
-    if not own or any(one.forward.inputs for one in own):
+    if not own:
         return None
     losses = {tuple(by_rank[rank].loss for by_rank in passes) for rank in ranks}
     if len(losses) == len(ranks) and not all(one.drew for one in own):

@@ -55,6 +55,9 @@ class Model:
     calls: defaultdict[Phase, set[Traffic]] = field(default_factory=lambda: defaultdict(set))
     averaged: bool = False
 
+    def has_inputs(self, rank: int) -> bool:
+        return any(rank in by_rank and by_rank[rank].forward.inputs for by_rank in self.passes.values())
+
     def calls_among(self, ranks: tuple[int, ...]) -> set[str]:
         return {call.op for call in set().union(*self.calls.values()) if _connects(call, ranks)}
 
@@ -64,13 +67,18 @@ class Model:
         by_ddp = {one.replicas for one in every if one.replicas and one.shard is None}
         return by_ddp | {call.members for call in self.calls["backward"] if call.of_gradients}
 
+    def reducing_groups(self) -> set[tuple[int, ...]]:
+        """Those over which ZeRO or hand-written code may. Tensor parallelism reduces in the forward too."""
+        backward, forward = (
+            {call.members for call in calls if call.op in REDUCTIONS}
+            for calls in (self.calls["backward"], self.calls["forward"])
+        )
+        return backward - forward
+
     def data_parallel(self) -> list[tuple[int, ...]]:
         """The sets of ranks that reduce gradients with each other, and share no other work."""
         groups = self.declared_groups()
-        # So do ZeRO and hand-written code. Tensor parallelism reduces in the forward pass too.
-        reducing = {call.members for call in self.calls["backward"] if call.op in REDUCTIONS}
-        reducing -= {call.members for call in self.calls["forward"] if call.op in REDUCTIONS}
-        groups |= {ranks for ranks in reducing if self._is_whole_on(ranks)}
+        groups |= {ranks for ranks in self.reducing_groups() if self._is_whole_on(ranks)}
         # Context parallelism gives ranks one batch and averages their gradients, but they trade activations.
         others = [call for call in self.calls["forward"] if call.members not in groups]
         others += (call for call in set().union(*self.calls.values()) if call.op in EXCHANGES)

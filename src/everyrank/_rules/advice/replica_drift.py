@@ -25,6 +25,10 @@ class _Moment(NamedTuple):
     steps: dict[int, Step]
     samples: dict[int, Sample]
 
+    def on(self, ranks: _Ranks) -> _Moment:
+        steps = {rank: self.steps[rank] for rank in ranks}
+        return _Moment(self.number, steps, {rank: self.samples[rank] for rank in ranks})
+
     def differs(self, field: str) -> bool:
         return len({getattr(sample, field) for sample in self.samples.values()}) > 1
 
@@ -56,14 +60,12 @@ def drifting(observations: Observations, silenced: Callable[[str], bool]) -> Ite
             moment.steps[rank], moment.samples[rank] = step, sample
     found: dict[_Drift, list[str]] = {}
     for key, weight in assemble(observations)[1].items():
-        for ranks in () if silenced(weight.parameter.name) else _began_alike(weight):
-            moments = [
-                _Moment(
-                    number, {rank: steps[rank] for rank in ranks}, {rank: samples[rank] for rank in ranks}
-                )
-                for number, steps, samples in histories.get(key, {}).values()
-                if steps.keys() >= set(ranks)
-            ]
+        history = list(histories.get(key, {}).values())
+        # DDP declares replicas that no rank may ever train.
+        if silenced(weight.parameter.name) or not (history or weight.model):
+            continue
+        for ranks in _candidates(weight, history):
+            moments = [moment.on(ranks) for moment in history if moment.steps.keys() >= set(ranks)]
             # The last sample stands in for a rank that was killed.
             if (unequal := weight.ends_unequal(ranks)) is None:
                 unequal = bool(moments) and moments[-1].differs("after")
@@ -77,18 +79,24 @@ def drifting(observations: Observations, silenced: Callable[[str], bool]) -> Ite
             yield _word(drift, names)
 
 
-def _began_alike(weight: Weight) -> list[_Ranks]:
+def _candidates(weight: Weight, history: Sequence[_Moment]) -> list[_Ranks]:
+    """The sets of ranks on which it began equal, or to which a reduction gave one gradient in every step."""
+    reducing = weight.model.reducing_groups() if weight.model and not weight.parameter.replicas else set()
+    for ranks in sorted(reducing):
+        shared = [moment.on(ranks) for moment in history if moment.steps.keys() >= set(ranks)]
+        if len(ranks) > 1 and shared and not weight.began_equal(ranks) and all(map(_stepped_alike, shared)):
+            return [ranks]
     classes = alike({rank: parameter.first for rank, parameter in weight.parameters.items()})
     return [tuple(ranks) for ranks in classes if len(ranks) > 1]
 
 
 def _is_replica(weight: Weight, ranks: _Ranks, moments: Sequence[_Moment]) -> bool:
-    """Whether it is meant to stay equal on ranks where it began so."""
+    """Whether it is meant to stay equal on these ranks."""
     parameter, model = weight.parameter, weight.model
     # A copy whose change is reduced later, as in local SGD or an inner loop, differs on purpose.
-    if (model is not None and model.averaged) or _is_averaged(moments):
+    if _is_averaged(moments) or (model is not None and model.averaged and not parameter.replicas):
         return False
-    if parameter.replicas or _stepped_alike(moments):
+    if parameter.replicas or (moments and _stepped_alike(moments[0])):
         return True
     if model is None:
         return not parameter.constant
@@ -108,14 +116,9 @@ def _is_replica(weight: Weight, ranks: _Ranks, moments: Sequence[_Moment]) -> bo
     return bool(drawn) and all(other.began_equal(ranks) for other in drawn)
 
 
-def _stepped_alike(moments: Sequence[_Moment]) -> bool:
-    """Whether the ranks gave it one gradient in its first step, which no shard gets."""
-    first = moments[0] if moments else None
-    return (
-        first is not None
-        and not first.differs("gradient")
-        and all(sample.gradient is not None for sample in first.samples.values())
-    )
+def _stepped_alike(moment: _Moment) -> bool:
+    """Whether the ranks gave it one gradient, as they give no shard."""
+    return not moment.differs("gradient") and all(one.gradient is not None for one in moment.samples.values())
 
 
 def _is_averaged(moments: Sequence[_Moment]) -> bool:
@@ -139,6 +142,12 @@ def _drift(weight: Weight, ranks: _Ranks, moments: Sequence[_Moment]) -> _Drift:
         )
         fix = "Step on every rank, and let the ranks agree before one skips a step."
         return _Drift("by the end", ranks, _DriftCause(f"{took.capitalize()}.", stepping, fix))
+    # DDP makes its replicas equal, and nothing does so for FSDP's or a DTensor's.
+    declared = weight.parameter.shard is not None and bool(moments) and moments[0].number == 1
+    if not weight.began_equal(ranks) or (declared and moments[0].differs("before")):
+        lines = (("the module is made", weight.parameter.made),)
+        fix = "Broadcast the weights from one rank, or build the model from one seed."
+        return _Drift("from the start", ranks, _DriftCause("Yet their gradients are reduced.", lines, fix))
     when, evidence = _parting(moments)
     passes = weight.model.passes.values() if weight.model else ()
     forwards = (one.forward.inputs for by_rank in passes for one in by_rank.values())
@@ -151,8 +160,8 @@ def _drift(weight: Weight, ranks: _Ranks, moments: Sequence[_Moment]) -> _Drift:
         text = "The steps that were observed do not explain it, so something else changed them."
         cause = _DriftCause(text, (("the step", moments[0].steps[ranks[0]].place),), _SOMETHING_ELSE)
     if cause is None:
-        lines = ("the module is made", weight.parameter.made), ("the forward", forward)
-        cause = _DriftCause("No optimizer steps them, so other code changed them.", lines, _SOMETHING_ELSE)
+        where = ("the module is made", weight.parameter.made), ("the forward", forward)
+        cause = _DriftCause("No optimizer steps them, so other code changed them.", where, _SOMETHING_ELSE)
     return _Drift(when, ranks, cause)
 
 

@@ -61,7 +61,7 @@ class DdpLog(Log):
             self._recorder.queue.append(("learned", facts))
 
     def forward(self, ddp: DistributedDataParallel) -> None:
-        if ddp.broadcast_buffers:
+        if vars(ddp).get("broadcast_buffers") is not False:
             self._note_buffers(ddp.module)
         if torch.is_grad_enabled():
             reduced = ddp.require_backward_grad_sync

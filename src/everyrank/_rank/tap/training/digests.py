@@ -92,7 +92,11 @@ def of_rows(batch: object, count: int) -> list[int]:
 
 def of_generators() -> tuple[int, ...]:
     states = [torch.get_rng_state()]
-    if (cuda := sys.modules.get("torch.cuda")) and cuda.is_initialized():
+    if (
+        (cuda := sys.modules.get("torch.cuda"))
+        and cuda.is_initialized()
+        and not cuda.is_current_stream_capturing()
+    ):
         states.append(cuda.get_rng_state())
     return tuple(zlib.crc32(_memory(state)) for state in states)
 

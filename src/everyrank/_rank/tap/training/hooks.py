@@ -56,8 +56,9 @@ def install() -> str | None:
 def _note_lines() -> None:
     """These run with no observer too, since under `exec` there is none until the rank makes its group."""
     note = user_lines.note
-    for kind in (DataLoader, Subset):
-        _wrap(kind, "__init__", after=lambda _, made, *__, **___: note(made, "made"))
+    # torchdata's loader does not call its base's `__init__`.
+    _wrap(DataLoader, "__setattr__", lambda loader, *_: user_lines.note_once(loader))
+    _wrap(Subset, "__init__", after=lambda _, made, *__, **___: note(made, "made"))
     _wrap(DistributedSampler, "__init__", after=lambda _, made, *__, **___: user_lines.note_sampler(made))
     _wrap(Optimizer, "__init__", after=lambda _, made, *__, **___: weight_log.made(made))
     _wrap(DistributedDataParallel, "__init__", after=lambda _, made, *__, **___: ddp_log.made(made))
@@ -79,12 +80,13 @@ def _watch_training() -> None:
     register_optimizer_step_post_hook(_after_step)
     _wrap(Optimizer, "add_param_group", _expect_a_model)
     _wrap(*torch_training.backward_seam(), _before_backward, after=_after_backward)
-    _wrap(DistributedDataParallel, "__init__", _before_ddp)
+    _wrap(DistributedDataParallel, "__init__", _before_ddp, after=_to("weights", "follow_wrapper", 2))
     _wrap(
         *torch_training.ddp_forward(),
         _to("wrappers", "forward"),
         failed=_to("wrappers", "refused", 2),
     )
+    _wrap_when_imported(*torch_training.first_fsdp_seam(), _to("weights", "follow_first_fsdp"))
     first_use, step = torch_training.scaler_seams()
     _wrap(*first_use, _to("finite", "scaled", 0))
     _wrap(*step, _to("steps", "before_scaler", 0), after=_to("steps", "after_scaler", 0))

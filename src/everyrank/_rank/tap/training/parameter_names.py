@@ -26,8 +26,11 @@ class Named(NamedTuple):
     wrapped: Place = None
 
 
-def find(wanted: Mapping[int, torch.Tensor], rank: int, wrappers: DdpLog) -> dict[int, Named]:
-    """By id, in the order of each model's parameters. Those that have no name are left out."""
+def find(wanted: Mapping[int, torch.Tensor], among: int, rank: int, wrappers: DdpLog) -> dict[int, Named]:
+    """By id, in the order of each model's parameters. Those that have no name are left out.
+
+    They are `among` so many that are trained together.
+    """
     found: dict[int, Named] = {}
     for ddp, members in wrappers.owners():
         wrapped = user_lines.of(ddp).get("made")
@@ -40,14 +43,14 @@ def find(wanted: Mapping[int, torch.Tensor], rank: int, wrappers: DdpLog) -> dic
     if len(found) == len(wanted):
         return found
     variables = _variables()
-    _name_by(_modules_in(variables), wanted, found)
+    _name_by(_modules_in(variables), wanted, among, found)
     for name, value in variables.items():
         if id(value) in wanted:
             found.setdefault(id(value), Named(name))
     # FSDP frees the parameters that it gathers, and those are in no module.
     rest = [key for key, tensor in wanted.items() if key not in found and _may_be_in_a_module(tensor)]
     if rest:
-        _name_by(((type(root).__name__, root) for root in LiveModules().holding(rest)), wanted, found)
+        _name_by(((type(root).__name__, root) for root in LiveModules().holding(rest)), wanted, among, found)
     return found
 
 
@@ -56,7 +59,10 @@ def _may_be_in_a_module(tensor: torch.Tensor) -> bool:
 
 
 def _name_by(
-    models: Iterable[tuple[str, nn.Module]], wanted: Mapping[int, torch.Tensor], found: dict[int, Named]
+    models: Iterable[tuple[str, nn.Module]],
+    wanted: Mapping[int, torch.Tensor],
+    among: int,
+    found: dict[int, Named],
 ) -> None:
     """The largest model comes first. Its variable is part of the names, unless it has all the parameters."""
     missing = wanted.keys() - found.keys()
@@ -65,7 +71,7 @@ def _name_by(
         for variable, root in models
     ]
     for share, variable, root in sorted(shares, key=lambda entry: -entry[0]):
-        for key, name, module in _parameters(root, "" if share == len(wanted) else variable) if share else ():
+        for key, name, module in _parameters(root, "" if share == among else variable) if share else ():
             if key in missing:
                 found.setdefault(key, Named(name, module, variable))
 

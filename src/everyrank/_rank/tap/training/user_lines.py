@@ -51,10 +51,10 @@ def note(subject: object, what: str) -> None:
             lines[what] = line
 
 
-def note_once(module: object) -> bool:
+def note_once(subject: object) -> bool:
     """Whether it is new. FSDP registers its parameters anew around every forward."""
-    if new := module not in _lines:
-        note(module, "made")
+    if new := subject not in _lines:
+        note(subject, "made")
     return new
 
 

@@ -75,6 +75,7 @@ class WeightLog(Log):
         self._owned: dict[int, dict[int, Weight]] = {}
         """By the ids of the owner and the tensor. The collector clears weak references before `__del__`."""
         self._ownerless: set[int] = set()
+        self._flat_replicas: dict[int, tuple[TensorWeakRef, tuple[int, ...]]] = {}
         self._counts: Counter[Hashable] = Counter()
         self._room = _MOST
         self._unsent: set[Weight] = set()
@@ -98,12 +99,25 @@ class WeightLog(Log):
         for weight in filter(None, map(self.of, tensors)) if stepping else ():
             weight.stepping = stepping
 
-    def follow_leaves(self, leaves: list[torch.Tensor]) -> None:
-        """An optimizer's other parameters come with them, since this rank may never step it."""
-        new = {id(leaf) for leaf in leaves if self.of(leaf) is None}
+    def follow_wrapper(self, _: None, ddp: nn.Module) -> None:
+        """At once, since another rank may train it while this one never does."""
+        self._follow([tensor for _, tensor in named_tensors(ddp) if tensor.requires_grad], nameless=False)
+
+    def follow_first_fsdp(self, root: nn.Module) -> None:
+        """Its parameters do not tell which ranks hold the same shard."""
+        found = list(torch_training.first_fsdp_replicas(root))
+        self._flat_replicas |= {id(tensor): (TensorWeakRef(tensor), ranks) for tensor, ranks in found}
+        self._follow_optimizers([tensor for tensor, _ in found])
+
+    def _follow_optimizers(self, tensors: list[torch.Tensor]) -> None:
+        """With all their parameters, since this rank may never step them."""
+        new = {id(tensor) for tensor in tensors if self.of(tensor) is None}
         for optimizer in list(_optimizers) if new else ():
             if not new.isdisjoint(map(id, tensors_of(optimizer))):
                 self.follow_optimizer(optimizer)
+
+    def follow_leaves(self, leaves: list[torch.Tensor]) -> None:
+        self._follow_optimizers(leaves)
         # Any other leaf may be an input, and nothing would tell of its death.
         others = [
             leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and id(leaf) not in self._ownerless
@@ -113,14 +127,16 @@ class WeightLog(Log):
     def expect_a_model(self) -> None:
         self._ownerless.clear()
 
-    def _follow(self, tensors: Iterable[torch.Tensor], *, nameless: bool) -> None:
+    def _follow(self, tensors: list[torch.Tensor], *, nameless: bool) -> None:
         wanted = {id(tensor): tensor for tensor in tensors if self.of(tensor) is None}
         if not wanted:
             return
         if self._room <= 0:
             self.missed("there were so many parameters that the later ones were not followed")
             return
-        found = parameter_names.find(wanted, self.observer.recorder.rank, self._wrappers)
+        found = parameter_names.find(
+            wanted, len(set(map(id, tensors))), self.observer.recorder.rank, self._wrappers
+        )
         for place, key in enumerate(wanted):
             if nameless:
                 found.setdefault(key, parameter_names.Named(f"parameter {place} of the optimizer"))
@@ -132,8 +148,14 @@ class WeightLog(Log):
 
     def _add(self, tensor: torch.Tensor, named: parameter_names.Named) -> None:
         shard, replicas = torch_training.layout_of(tensor, self.observer.recorder.rank)
+        if (flat := self._flat_replicas.pop(id(tensor), None)) and flat[0]() is tensor:
+            shard = replicas = flat[1]
         replicas, shape, module = replicas or named.replicas, tuple(tensor.shape), named.module
         kind = named.variable, named.name, shape, shard, replicas
+        if replicas and len(replicas) > 1 and torch_training.is_opaque(tensor):
+            self.missed(
+                f"weights of the class {type(tensor).__name__} cannot be read, so they were not compared"
+            )
         self._counts[kind] += 1
         self._room -= 1
         parameter = Parameter(
@@ -224,3 +246,4 @@ class WeightLog(Log):
             weight.reference = None
         self._weights.clear()
         self._owned.clear()
+        self._flat_replicas.clear()
