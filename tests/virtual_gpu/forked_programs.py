@@ -5,12 +5,15 @@ import copy
 import ctypes
 import functools
 import gc
+import importlib
+import itertools
 import multiprocessing
 import os
 import subprocess
 import sys
 import sysconfig
 import traceback
+from contextlib import nullcontext
 from datetime import timedelta
 
 import pytest
@@ -161,6 +164,42 @@ def test_float8_and_attention_depend_on_the_model(model):
         assert_close(product(x), ((x.float() * scales) @ (x.float() * scales).T).bfloat16())
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="before, only the H100 has it")
+@forked
+def test_only_an_a100_waits_for_the_ends_of_grouped_products():
+    for model in ("a100", "h100"):
+        virtual_gpu.install(1, None, model)
+        x, ends = torch.ones(2, 8, 8, device="cuda").bfloat16(), torch.tensor([3, 8], device="cuda").int()
+        torch.cuda.set_sync_debug_mode("error")
+        with pytest.raises(RuntimeError, match="synchronizing") if model == "a100" else nullcontext():
+            torch._grouped_mm(x[0], x, ends)
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="before, the CPU has no such product")
+@forked
+def test_grouped_products_against_torchs_for_the_cpu():
+    virtual_gpu.install(1, None, "h100")
+    for cuts_left, cuts_right in itertools.product((True, False), repeat=2):
+        left, right = (torch.randn((48, 48) if cut else (2, 48, 48)) for cut in (cuts_left, cuts_right))
+        left, right = left.to(torch.float8_e4m3fn), right.to(torch.float8_e4m3fn).mT
+        ends = torch.tensor([16, 48]).int() if cuts_left or cuts_right else None
+        on_gpu = left.cuda(), right.cuda(), None if ends is None else ends.cuda()
+        expected = torch._grouped_mm(left.float(), right.float(), ends)
+        plain = torch._grouped_mm(on_gpu[0].bfloat16(), on_gpu[1].bfloat16(), on_gpu[2])
+        assert_close(plain.cpu(), expected.bfloat16())
+
+        rows, columns = torch.rand(left.shape[:-1]), torch.rand(right.shape[:-1])
+        expected = torch._grouped_mm(
+            left.float() * rows[..., None], right.float() * columns[..., None, :], ends
+        )
+        if cuts_left and cuts_right:
+            # Each group has scales of its own.
+            rows, columns, expected[1] = torch.cat([rows, 2 * rows]), columns.repeat(2), 2 * expected[1]
+        scaled = torch._scaled_grouped_mm(*on_gpu[:2], rows.cuda(), columns.cuda(), on_gpu[2])
+        assert_close(scaled.cpu(), expected.bfloat16())
+
+
 @forked
 def test_the_real_driver_is_out_of_reach():
     virtual_gpu.install(1)
@@ -309,6 +348,11 @@ def test_with_no_reporter_a_warning_is_pythons():
         (lambda x: torch.cuda.tunable.get_results(), "_cuda_tunableop_get_results"),
         (lambda x: torch.cuda.nccl.all_reduce([x]), "torch.cuda.nccl.all_reduce"),
         (lambda x: torch.cuda.tunable.enable(), "TunableOp"),
+        (lambda x: torch.cuda.MemPool(), "torch.cuda.MemPool"),
+        (
+            lambda x: importlib.import_module("torch.distributed._symmetric_memory").empty(2),
+            "Symmetric memory",
+        ),
     ],
 )
 @forked

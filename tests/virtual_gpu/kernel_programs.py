@@ -142,6 +142,22 @@ def test_packed_documents(window):
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.half, torch.float])
+def test_jagged_tensors(dtype):
+    def attend(*values):
+        starts = torch.tensor([0, 3, 8], device="cuda")
+        jagged = (torch.nested.nested_tensor_from_jagged(each, starts).transpose(1, 2) for each in values)
+        return F.scaled_dot_product_attention(*jagged, is_causal=True).transpose(1, 2).values()
+
+    def reference(*values):
+        visible = torch.block_diag(torch.ones(3, 3), torch.ones(5, 5)).tril().bool()
+        return written_out(*(each.transpose(0, 1)[None] for each in values), visible=visible)[0].transpose(
+            0, 1
+        )
+
+    assert_like_float64(attend, *[(8, 2, 8)] * 3, dtype=dtype, reference=reference)
+
+
 def test_compiled_flex_attention_holds_no_scores():
     mask = create_block_mask(lambda b, h, query, key: query >= key, None, None, 512, 512)
     compiled, visible = torch.compile(flex_attention), torch.ones(512, 512, dtype=torch.bool).tril()

@@ -7,14 +7,16 @@ import importlib
 import itertools
 import warnings
 import weakref
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 
-from everyrank._virtual_gpu import native
+from everyrank._virtual_gpu import kernels, native, races
 
 _MODES = ("global", "thread_local", "relaxed")
 _pools = itertools.count(1)
+_captures: weakref.WeakSet[_Capture] = weakref.WeakSet()
 
 
 def install() -> None:
@@ -33,6 +35,21 @@ def is_capturing() -> bool:
     return bool(native.library().everyrank_is_capturing())
 
 
+def at_each_replay(stream: torch.Stream, action: Callable[[torch.Stream], object]) -> bool:
+    """Says whether `stream` is being captured. If so, `action` will get the stream that takes its place."""
+    identity = {"device_index": stream.device_index, "device_type": stream.device_type}
+    branch = torch.Stream(stream_id=races.FIRST_BRANCH + stream.stream_id, **identity)
+    is_origin = any(each.stream == stream and not each.ended for each in _captures)
+
+    def replay() -> None:
+        action(torch.cuda.current_stream(stream.device) if is_origin else branch)
+
+    with torch.cuda.stream(torch.cuda.Stream(stream_id=stream.stream_id, **identity)):
+        if captured := is_capturing():
+            kernels.launch("an event", replay, [], [])
+    return captured
+
+
 class _Capture:
     """Owns the compiled graph, and with that the bytes of every tensor that it uses."""
 
@@ -40,6 +57,7 @@ class _Capture:
         self.pool, self.stream, self.ended = pool, torch.cuda.current_stream(), False
         self.handle = ctypes.c_void_p(native.library().everyrank_begin_capture(sum(pool), mode))
         native.library().everyrank_count_graph(sum(pool), +1)
+        _captures.add(self)
         weakref.finalize(self, _delete, self.handle, sum(pool)).atexit = False
 
 
@@ -84,14 +102,14 @@ class _Graph:
         capture = self._capture
         if capture is None or capture.ended or capture.stream != torch.cuda.current_stream():
             raise RuntimeError("Capture must end on the same stream it began on.")
-        self._capture = None
+        self._capture, capture.ended = None, True
         if not native.library().everyrank_end_capture(capture.handle):
             warnings.warn(
                 "The CUDA Graph is empty. This usually means that the graph was attempted to be captured on "
                 "wrong device or stream.",
                 stacklevel=2,
             )
-        self._capture, capture.ended = capture, True
+        self._capture = capture
 
     # From torch 2.14 on, a capture ends in two steps.
     capture_end_pre = capture_end

@@ -24,7 +24,7 @@ _DDPS_FIRST_BROADCAST = "/torch/distributed/utils.py:_sync_params_and_buffers"
 
 FIRST_NCCL_STREAM = 1 << 20
 """Each communicator has a stream, whose id is far above those that torch hands out."""
-_FIRST_BRANCH = 1 << 40
+FIRST_BRANCH = 1 << 40
 """And those of a graph's branches are above all of them."""
 
 Place = tuple[CodeType, int] | None
@@ -44,11 +44,11 @@ class Party(NamedTuple):
 
     @property
     def is_nccl(self) -> bool:
-        return FIRST_NCCL_STREAM <= self.stream < _FIRST_BRANCH
+        return FIRST_NCCL_STREAM <= self.stream < FIRST_BRANCH
 
     @property
     def place(self) -> str:
-        if self.stream >= _FIRST_BRANCH:
+        if self.stream >= FIRST_BRANCH:
             stream = "a graph's branch"
         elif self.is_nccl:
             stream = "NCCL's stream"

@@ -10,12 +10,12 @@ from typing import Any, NoReturn
 import torch
 
 from everyrank._core.model.errors import warn_without_raising
-from everyrank._core.system.patching import wrap
+from everyrank._core.system.patching import replace, when_imported, wrap
 
 
 def install() -> None:
     cuda: Any = torch.cuda
-    cuda.MemPool.__init__ = refusing("torch.cuda.MemPool")
+    cuda.MemPool.__new__ = refusing("torch.cuda.MemPool")
     storage: Any = torch.UntypedStorage
     storage._share_cuda_ = refusing("Sharing a CUDA tensor with another process")
     vars(torch._C).update(
@@ -45,6 +45,10 @@ def install() -> None:
         if name.startswith("_cuda_") and isinstance(member, BuiltinFunctionType):
             delattr(torch._C, name)
     vars(torch._C).update(__getattr__=_missing)
+    when_imported(
+        "torch.distributed._symmetric_memory",
+        lambda module: replace(module, "empty", refusing("Symmetric memory")),
+    )
     wrap(torch.autograd.profiler.profile, "__init__", _profile_the_host)
     for method in ("send", "recv", "recv_anysource"):
         wrap(torch.distributed.ProcessGroup, method, functools.partial(_refuse_on_gloo, method))

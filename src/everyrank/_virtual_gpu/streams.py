@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from everyrank._virtual_gpu import kernels, native
+from everyrank._virtual_gpu import graphs, kernels, native
 
 _CUDA = 1
 """Its number among torch's device types."""
@@ -49,14 +49,20 @@ class _EventBase(torch.Event):
     # torch.Event times only events of exactly its own class.
     _timed: bool
     _interprocess: bool
+    _external: bool
+    """A graph then records it, or waits for it, at each replay. It is no edge of the graph."""
     _recorded: float | None = None
     _device: torch.device | None = None
 
     def __new__(
-        cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False, **others: bool
+        cls,
+        enable_timing: bool = False,
+        blocking: bool = False,
+        interprocess: bool = False,
+        external: bool = False,
     ) -> Any:
         event = super().__new__(cls, "cuda", blocking=blocking)
-        event._timed, event._interprocess = enable_timing, interprocess
+        event._timed, event._interprocess, event._external = enable_timing, interprocess, external
         return event
 
     def __init__(self, *arguments: object, **keywords: object):
@@ -68,8 +74,17 @@ class _EventBase(torch.Event):
                 "CUDA error: invalid argument\nAn event cannot be both timed and interprocess."
             )
         stream = stream or torch.cuda.current_stream()
+        if not (self._external and graphs.at_each_replay(stream, self._record)):
+            self._record(stream)
+
+    def _record(self, stream: torch.Stream) -> None:
         super().record(stream)
         self._recorded, self._device = time.perf_counter(), stream.device
+
+    def wait(self, stream: torch.Stream | None = None) -> None:
+        stream = stream or torch.cuda.current_stream()
+        if not (self._external and graphs.at_each_replay(stream, super().wait)):
+            super().wait(stream)
 
     def query(self) -> bool:
         return _answer_is_read() and super().query()

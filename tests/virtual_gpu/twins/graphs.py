@@ -124,6 +124,31 @@ def pinned_memory_is_read_at_the_replay():
     assert target.tolist() == [6] * 4
 
 
+def external_events_order_a_replay_with_other_work():
+    if torch.__version__ < "2.8":
+        return
+    x, host, branch, side = _ones(), torch.zeros(4).pin_memory(), torch.cuda.Stream(), torch.cuda.Stream()
+    filled, copied = torch.cuda.Event(external=True), torch.cuda.Event(external=True)
+
+    def work():
+        torch.cuda.current_stream().wait_event(filled)
+        branch.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(branch):
+            host.copy_(x, non_blocking=True)
+        copied.record(branch)
+        torch.cuda.current_stream().wait_stream(branch)
+
+    filled.record()
+    graph, _ = _captured(work)
+    for value in (2, 3):
+        with torch.cuda.stream(side):
+            x.fill_(value)
+            filled.record()
+        graph.replay()
+        copied.synchronize()
+        assert host.tolist() == [value] * 4
+
+
 @finds("freed-in-use")
 def an_input_is_rebound(right):
     x, graph = _ones(), torch.cuda.CUDAGraph()

@@ -84,7 +84,7 @@ def _common(call: _Call, enabled: bool, dtypes: tuple[torch.dtype, ...], groups:
     query, key, value = tensors = call.query, call.key, call.value
     if not enabled:
         yield "it has been disabled"
-    if any(not each.is_cuda or each.is_nested or each.dim() != 4 for each in tensors):
+    if any(not each.is_cuda or each.dim() != 4 for each in tensors):
         yield "query, key and value must be CUDA tensors of 4 dimensions"
     if query.dtype not in dtypes or not query.dtype == key.dtype == value.dtype:
         yield f"it takes only {' or '.join(map(str, dtypes))}"
@@ -121,6 +121,8 @@ def _efficient(call: _Call) -> Iterator[str]:
 
 def _cudnn(call: _Call) -> Iterator[str]:
     yield from _common(call, torch.backends.cuda.cudnn_sdp_enabled(), _HALVES, groups=True)
+    if call.query.is_nested:
+        yield "it takes no nested tensors"
     if any(width % 8 or width > 128 for width in (call.query.size(3), call.value.size(3))):
         yield "the heads' width must be a multiple of 8, and 128 at most"
     if call.key.size(2) == 1 or (call.dropout and call.query.size(2) == 1):

@@ -276,8 +276,6 @@ def _efficient(
         raise RuntimeError("Only fp32, half & bf16 supported at the moment")
     if bias is not None and bias.dtype != query.dtype:
         raise RuntimeError("invalid dtype for bias - should match query's dtype")
-    if query_starts is not None:
-        refusing("Memory-efficient attention on packed sequences")()
     query, key, value = map(_swapped, (query, key, value))
     output, queries = _by_position(query, value.size(3)), query.size(2)
     padded = queries + -queries % 32 if for_backward else 0
@@ -286,7 +284,8 @@ def _efficient(
         _new_seed(query, dropout) if torch.cuda.is_current_stream_capturing() else _host_seed(query, dropout)
     )
     settings = _efficient_settings(dropout, mask, options)
-    _attend(settings, seed, output, logsumexp, query=query, key=key, value=value, bias=bias)
+    packing = {"query_starts": query_starts, "key_starts": key_starts}
+    _attend(settings, seed, output, logsumexp, query=query, key=key, value=value, bias=bias, **packing)
     return _swapped(output), logsumexp, seed, torch.empty_like(seed), queries, key.size(2)
 
 
@@ -299,7 +298,8 @@ def _host_seed(query: Tensor, dropout: float) -> Tensor:
 
 @kernel("_efficient_attention_backward")
 def _efficient_backward(*arguments: Any, **options: Any) -> tuple[Tensor | None, ...]:
-    gradient, query, key, value, bias, output, *_, logsumexp, dropout, seed, _, mask, for_bias = arguments
+    gradient, query, key, value, bias, output, query_starts, key_starts, *_ = arguments
+    *_, logsumexp, dropout, seed, _, mask, for_bias = arguments
     if logsumexp.size(2) < query.size(1):
         raise RuntimeError("LSE is not correctly aligned (strideH)")
     of_bias = None
@@ -315,6 +315,8 @@ def _efficient_backward(*arguments: Any, **options: Any) -> tuple[Tensor | None,
         gradient=_swapped(gradient),
         logsumexp=logsumexp,
         bias=bias,
+        query_starts=query_starts,
+        key_starts=key_starts,
     )
     return *map(_swapped, gradients), of_bias
 
@@ -342,7 +344,7 @@ def _efficient_by_head_backward(*arguments: Any, **options: Any) -> tuple[Tensor
     bias, output, logsumexp, seed, offset, dropout, wanted, *causal = arguments[4:]
     *gradients, of_bias = _efficient_backward(
         *map(_swapped, arguments[:4]),
-        *(bias, _swapped(output), logsumexp, dropout, seed, offset, int(any(causal)), wanted[3]),
+        *(bias, _swapped(output), None, None, logsumexp, dropout, seed, offset, int(any(causal)), wanted[3]),
         **options,
     )
     return *(_swapped(each) for each in gradients if each is not None), of_bias

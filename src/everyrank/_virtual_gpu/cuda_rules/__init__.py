@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from everyrank._virtual_gpu.cuda_rules import recurrent, table, twins
+from everyrank._virtual_gpu.cuda_rules import grouped_products, recurrent, table, twins
+
+__all__ = ["grouped_products", "install"]
 
 
 def install() -> None:

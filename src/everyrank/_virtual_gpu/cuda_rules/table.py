@@ -183,11 +183,14 @@ def _check_float8_product(call: Call) -> None:
         "Multiplication of two Float8_e5m2 matrices is not supported",
     )
     # torch's meta kernel knows the sizes, strides and scales that cuBLAS takes.
-    call.run(**torch.utils._pytree.tree_map_only(Tensor, _without_data, call.arguments))
+    call.run(**without_data(call.arguments))
 
 
-def _without_data(tensor: Tensor) -> Tensor:
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+def without_data(arguments: Any) -> Any:
+    def on_meta(tensor: Tensor) -> Tensor:
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+    return torch.utils._pytree.tree_map_only(Tensor, on_meta, arguments)
 
 
 @computes("_scaled_mm")
