@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import everyrank
 from everyrank._rank.tap.recorder import Active
-from everyrank._rank.tap.training import observer
+from everyrank._rank.tap.training import hooks, observer
 
 
 def trainer(layers, width, batch):
@@ -40,10 +40,11 @@ def in_turns(world, shape, steps, rounds):
             observer.stop()
             recorder.calls = None
             if observed:
-                observer.start(recorder)
+                hooks.start(recorder)
             dist.barrier()
             wall, cpu = time.perf_counter(), time.thread_time()
             train(steps)
+            observer.finish()
             times.append(((time.perf_counter() - wall) / steps, (time.thread_time() - cpu) / steps))
     return times
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from types import CodeType, FrameType
 from typing import Any
 
@@ -25,6 +25,7 @@ FUSED_DROPOUTS = (
     *(f"_scaled_dot_product_{kind}_attention" for kind in ("efficient", "flash", "cudnn")),
 )
 """The operators that draw a mask on a GPU, and call no other for it."""
+_PLAIN = torch.Tensor, torch.nn.Parameter
 _SAVER = "torch.distributed.checkpoint.state_dict_saver"
 _FSDP_RUNTIME = "torch.distributed.fsdp._runtime_utils"
 _UNUSED = re.compile(r"Parameter indices which did not receive grad for rank \d+: ([\d ]+)")
@@ -80,9 +81,11 @@ def run_while_compiling(function: Callable[[], None]) -> Callable[[], None]:
 )
 def local_tensor(tensor: Any) -> torch.Tensor | None:
     """The plain data that this rank holds of a tensor. None for one that has none, or is sparse or fake."""
-    tensor = tensor._local_tensor if _is_dtensor(tensor) else tensor
-    plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-    if not plain or tensor.layout is not torch.strided or tensor.is_meta or tensor.is_nested:
+    if type(tensor) not in _PLAIN:
+        tensor = tensor._local_tensor if _is_dtensor(tensor) else tensor
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            return None
+    if tensor.layout is not torch.strided or tensor.is_meta or tensor.is_nested:
         return None
     if _C._functorch.is_functorch_wrapped_tensor(tensor) or not _C._has_storage(tensor):
         return None
@@ -99,8 +102,9 @@ def is_opaque(tensor: Any) -> bool:
 
 
 @uses("torch._C._DisableTorchDispatch")
-def no_modes() -> Any:
-    return _C._DisableTorchDispatch()
+def no_modes() -> AbstractContextManager[None]:
+    context: AbstractContextManager[None] = _C._DisableTorchDispatch()
+    return context
 
 
 def _is_dtensor(tensor: object) -> bool:
@@ -206,17 +210,26 @@ def ignored_by(ddp: Any) -> set[int]:
     return {id(one) for name, one in _own(ddp.module, "_parameters") if name in ignored} if ignored else set()
 
 
+def parameters_in(ddp: Any) -> Iterator[torch.Tensor]:
+    return (tensor for _, tensor in _own(ddp.module, "_parameters"))
+
+
 def broadcast_buffers(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     ignored = vars(module).get("_ddp_params_and_buffers_to_ignore", ())
     return ((name, one) for name, one in _own(module, "_buffers") if name not in ignored and not is_lazy(one))
 
 
-def _own(module: torch.nn.Module, table: str, prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+def _own(module: torch.nn.Module, table: str) -> Iterator[tuple[str, torch.Tensor]]:
     """Under DDP's names, which keep those of wrappers."""
-    yield from ((prefix + name, one) for name, one in getattr(module, table).items() if one is not None)
-    for name, child in module._modules.items():
-        if child is not None:
-            yield from _own(child, table, f"{prefix}{name}.")
+    waiting = [("", module)]
+    while waiting:
+        prefix, module = waiting.pop()
+        for name, one in getattr(module, table).items():
+            if one is not None:
+                yield prefix + name, one
+        for name, child in reversed(list(module._modules.items())):
+            if child is not None:
+                waiting.append((f"{prefix}{name}.", child))
 
 
 @uses("torch.autograd._engine_run_backward")

@@ -22,6 +22,7 @@ _VIRTUAL_GPU = PACKAGE + "_virtual_gpu"
 _CALLERS = 2
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _API_FILES = ("distributed_c10d.py", "_functional_collectives.py")
+_RESUMED = re.compile(r"^torch_dynamo_resume_in_|_at_\d+$")
 _PASS_THROUGH = re.compile(
     r"(nn/modules/|_dynamo/|_functorch/|_inductor/|_library/|fx/|utils/_|_ops|_compile|_higher_)"
 )
@@ -145,5 +146,5 @@ def _qualified(frame: FrameType) -> str:
 
 def line_of(frame: FrameType, root: str) -> Line:
     file = frame.f_code.co_filename
-    function = re.sub(r"^torch_dynamo_resume_in_|_at_\d+$", "", frame.f_code.co_name)
+    function = _RESUMED.sub("", frame.f_code.co_name)
     return Line(file.removeprefix(root), frame.f_lineno or frame.f_code.co_firstlineno, function)

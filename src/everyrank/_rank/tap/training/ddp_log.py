@@ -12,7 +12,6 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
 from everyrank._core.compat import torch_training
-from everyrank._rank.inspection.modules import named_tensors
 from everyrank._rank.tap.training import user_lines
 from everyrank._rank.tap.training.log import Log, Observer
 from everyrank._rules.advice.observations import Place, UnusedParameters
@@ -75,16 +74,20 @@ class DdpLog(Log):
     def counts(self) -> dict[int, int]:
         return {key: forward.serial for key, forward in self._last.items()}
 
-    def reducing_forward(self, ddp: DistributedDataParallel) -> int | None:
-        """The number of its last forward, unless that was under `no_sync`."""
-        last = self._last.get(id(ddp))
-        return last.serial if last is not None and last.reduced else None
+    def reducing(self) -> Iterator[tuple[DistributedDataParallel, int]]:
+        """Each live one whose last forward was not under `no_sync`, with the number of that."""
+        for ddp in list(_alive):
+            if (last := self._last.get(id(ddp))) and last.reduced:
+                yield ddp, last.serial
 
     def owners(self) -> Iterator[tuple[DistributedDataParallel, tuple[int, ...]]]:
         """Each live one, with the ranks over which it reduces."""
         for ddp in list(_alive):
-            group, _ = self._recorder.defaults.identify(ddp.process_group, ddp.device)
-            yield ddp, (self._recorder.rank,) if group.epoch == UNCHECKED else group.members
+            yield ddp, self.ranks_of(ddp)
+
+    def ranks_of(self, ddp: DistributedDataParallel) -> tuple[int, ...]:
+        group, _ = self._recorder.defaults.identify(ddp.process_group, ddp.device)
+        return (self._recorder.rank,) if group.epoch == UNCHECKED else group.members
 
     def routes(
         self, before: Mapping[int, int], tensors: Sequence[torch.Tensor]
@@ -93,7 +96,7 @@ class DdpLog(Log):
         routes: dict[int, tuple[Any, Place]] = {}
         wanted = set(map(id, tensors))
         for ddp in list(_alive):
-            own = [tensor for _, tensor in named_tensors(ddp.module) if id(tensor) in wanted]
+            own = [tensor for tensor in torch_training.parameters_in(ddp) if id(tensor) in wanted]
             last = self._last.get(id(ddp))
             route: tuple[str, Place] = "reduced", None
             if last is None or last.serial == before.get(id(ddp)):

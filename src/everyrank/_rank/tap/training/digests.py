@@ -1,7 +1,7 @@
 """Short numbers that are equal for equal tensors.
 
 A contiguous tensor on the CPU is read as memory, so no operator runs. Any other is copied to the host, which
-on a real accelerator waits for the current stream.
+on a real accelerator waits for the current stream. The caller turns `__torch_function__` off.
 """
 
 from __future__ import annotations
@@ -12,14 +12,14 @@ import math
 import sys
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import islice
 from types import ModuleType
 from typing import Any, TypeVar
 
 import torch
 
-from everyrank._core.compat import torch_tensors, torch_training
+from everyrank._core.compat import torch_training
 from everyrank._rank.inspection.tensors import attribute, tensors_in
 
 _Label = TypeVar("_Label")
@@ -38,21 +38,19 @@ _AnyLength = ctypes.c_char * (1 << 46)
 
 def sample(tensor: torch.Tensor) -> bytes | None:
     """None for a tensor that has no plain data."""
-    with torch_tensors.plain_tensors():
-        plain = torch_training.local_tensor(tensor)
-        if plain is None:
-            return None
-        count = plain.numel()
-        runs, stride = count // _RUN, _stride(count)
-        if plain.is_cpu and plain.is_contiguous():
-            if stride == 1:
-                return _memory(plain).tobytes()
-            width = _RUN * plain.element_size()
-            return _memory(plain).cast("B")[: runs * width].cast("B", (runs, width))[::stride].tobytes()
+    if (plain := torch_training.local_tensor(tensor)) is None:
+        return None
+    count = plain.numel()
+    runs, stride = count // _RUN, _stride(count)
+    if not (plain.is_cpu and plain.is_contiguous()):
         with _unseen(plain):
             flat = plain.detach().reshape(-1)
             some = flat if stride == 1 else flat[: runs * _RUN].reshape(runs, _RUN)[::stride]
-            return _memory(some.cpu().contiguous()).tobytes()
+            return _bytes(some.cpu().contiguous()).tobytes()
+    if stride == 1:
+        return ctypes.string_at(plain.data_ptr(), plain.nbytes)
+    width = _RUN * plain.itemsize
+    return _bytes(plain)[: runs * width].cast("B", (runs, width))[::stride].tobytes()
 
 
 def of(tensor: torch.Tensor) -> int:
@@ -73,20 +71,19 @@ def of_all(value: object) -> int | None:
 def of_rows(batch: object, count: int) -> list[int]:
     """One for each row, of those tensors in the batch that have `count` rows. Empty if none has."""
     digests: list[int] = []
-    with torch_tensors.plain_tensors():
-        tensors = leaves(batch)
-        # One integer for each row is an index into data that we cannot see, which may be the rank's own.
-        if all(tensor.numel() <= count and not tensor.is_floating_point() for tensor in tensors):
-            return digests
-        for tensor in tensors:
-            if type(tensor) is torch.Tensor and tensor.is_cpu and tensor.shape[:1] == (count,):
-                if tensor.layout is not torch.strided or not tensor.is_contiguous():
-                    continue
-                elements = _memory(tensor)
-                width = len(elements) // count
-                rows = (elements[at * width : (at + 1) * width : _stride(16 * width)] for at in range(count))
-                seeds = digests or [0] * count
-                digests = [zlib.crc32(row.tobytes(), seed) for row, seed in zip(rows, seeds, strict=True)]
+    tensors = leaves(batch)
+    # One integer for each row is an index into data that we cannot see, which may be the rank's own.
+    if all(tensor.numel() <= count and not tensor.is_floating_point() for tensor in tensors):
+        return digests
+    for tensor in tensors:
+        if type(tensor) is torch.Tensor and tensor.is_cpu and tensor.shape[:1] == (count,):
+            if tensor.layout is not torch.strided or not tensor.is_contiguous():
+                continue
+            elements = _bytes(tensor).cast(_FORMATS[tensor.itemsize]) if tensor.numel() else _EMPTY
+            width = len(elements) // count
+            rows = (elements[at * width : (at + 1) * width : _stride(16 * width)] for at in range(count))
+            seeds = digests or [0] * count
+            digests = [zlib.crc32(row.tobytes(), seed) for row, seed in zip(rows, seeds, strict=True)]
     return digests
 
 
@@ -98,7 +95,7 @@ def of_generators() -> tuple[int, ...]:
         and not cuda.is_current_stream_capturing()
     ):
         states.append(cuda.get_rng_state())
-    return tuple(zlib.crc32(_memory(state)) for state in states)
+    return tuple(zlib.crc32(_bytes(state)) for state in states)
 
 
 def leaves(value: object) -> list[torch.Tensor]:
@@ -110,9 +107,9 @@ def of_whole(tensor: torch.Tensor) -> int | None:
     if (plain := torch_training.local_tensor(tensor)) is None:
         return None
     if plain.is_cpu and plain.is_contiguous():
-        return zlib.crc32(_memory(plain))
+        return zlib.crc32(_bytes(plain))
     with _unseen(plain):
-        return zlib.crc32(_memory(plain.detach().cpu().contiguous()))
+        return zlib.crc32(_bytes(plain.detach().cpu().contiguous()))
 
 
 def of_value(value: Any, depth: int = 8) -> int:
@@ -155,7 +152,8 @@ def not_finite(labelled: Iterable[tuple[_Label, torch.Tensor]]) -> list[_Label]:
     found: list[_Label] = []
     for some in by_device.values():
         with _unseen(some[0][1]):
-            sums = torch.stack([plain.sum() for _, plain in some]).tolist()
+            totals = [plain.sum() for _, plain in some]
+            sums = map(float, totals) if some[0][1].is_cpu else torch.stack(totals).tolist()
             # A sum may overflow by itself.
             doubtful = (one for one, total in zip(some, sums, strict=True) if not math.isfinite(total))
             found += [label for label, plain in doubtful if not plain.isfinite().all()]
@@ -172,20 +170,22 @@ def is_a_mask(tensor: torch.Tensor) -> bool:
 
 def _floats(tensor: torch.Tensor) -> torch.Tensor | None:
     plain = torch_training.local_tensor(tensor)
-    return plain if plain is not None and plain.dtype in _SUMMED and plain.numel() else None
+    if plain is None or plain.dtype not in _SUMMED or not plain.numel():
+        return None
+    with torch_training.no_modes():
+        return plain.detach() if plain.requires_grad else plain
+
+
+def _unseen(tensor: torch.Tensor) -> AbstractContextManager[None]:
+    """Hides operators from modes, and from the virtual GPUs' search for races."""
+    return _unseen_on_a_gpu() if tensor.is_cuda else torch_training.no_modes()
 
 
 @contextmanager
-def _unseen(tensor: torch.Tensor) -> Iterator[None]:
-    """Hides operators from autograd, from modes and from the virtual GPUs' search for races."""
-    with ExitStack() as stack:
-        for context in (torch.no_grad(), torch_training.no_modes()):
-            stack.enter_context(context)
-        if tensor.is_cuda:
-            from everyrank import _virtual_gpu
+def _unseen_on_a_gpu() -> Iterator[None]:
+    from everyrank import _virtual_gpu
 
-            stack.enter_context(_virtual_gpu.unobserved())
-            stack.enter_context(torch_training.syncs_allowed())
+    with torch_training.no_modes(), _virtual_gpu.unobserved(), torch_training.syncs_allowed():
         yield
 
 
@@ -194,9 +194,8 @@ def _stride(count: int) -> int:
     return count // _SAMPLE | 1
 
 
-def _memory(tensor: torch.Tensor) -> memoryview:
-    """The elements of a contiguous tensor on the CPU."""
+def _bytes(tensor: torch.Tensor) -> memoryview:
+    """Those of a contiguous tensor on the CPU."""
     buffer: Any = _AnyLength.from_address(tensor.data_ptr())
     buffer.owner = tensor
-    size = tensor.nbytes
-    return memoryview(buffer).cast("B")[:size].cast(_FORMATS[tensor.element_size()]) if size else _EMPTY
+    return memoryview(buffer).cast("B")[:size] if (size := tensor.nbytes) else _EMPTY

@@ -64,7 +64,7 @@ class FiniteLog(Log):
         # Only an optimizer's own copy of the weights has gradients that have not been read.
         if self._gradient is None:
             own = [one for one in own if one[0].model is None and one[0].parameter.shard is None]
-        if found := self._bad_gradients(own):
+        if own and (found := self._bad_gradients(own)):
             self._tell(self._gradient or found)
 
     def ending(self, weight: Weight, tensor: torch.Tensor) -> None:

@@ -9,8 +9,7 @@ from typing import Any
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
-from everyrank._core.compat import torch_tensors
-from everyrank._rank.inspection.modules import named_tensors
+from everyrank._core.compat import torch_tensors, torch_training
 from everyrank._rank.tap.training import digests, user_lines
 from everyrank._rank.tap.training.ddp_log import DdpLog
 from everyrank._rank.tap.training.log import Log, Observer
@@ -48,21 +47,16 @@ class ReductionLog(Log):
 
     def after_backward(self) -> None:
         step = self.observer.progress.steps
-        for ddp, ranks in self._wrappers.owners() if step < _MOST_STEPS else ():
-            forward, latest = self._wrappers.reducing_forward(ddp), self._latest.get(ddp)
+        for ddp, forward in self._wrappers.reducing() if step < _MOST_STEPS else ():
+            latest = self._latest.get(ddp)
             # A static graph fails under `no_sync`.
-            if (
-                forward
-                and len(ranks) > 1
-                and not ddp.static_graph
-                and (not latest or latest.forward != forward)
-            ):
+            if not ddp.static_graph and (not latest or latest.forward != forward):
                 count = latest.count + 1 if latest else 1
                 self._latest[ddp] = _Reduced(forward, _mark(ddp), user_lines.here(), count)
 
     def stepped(self) -> None:
         for ddp, latest in list(self._latest.items()):
-            if latest.count > 1 and latest.mark is not None:
+            if latest.count > 1 and latest.mark is not None and len(self._wrappers.ranks_of(ddp)) > 1:
                 wrapped = user_lines.of(ddp).get("made")
                 self._steps[wrapped] += 1
                 if self._steps[wrapped] == _LEAST_STEPS:
@@ -72,7 +66,7 @@ class ReductionLog(Log):
 
 def _mark(ddp: DistributedDataParallel) -> object:
     """Changes if the gradients are cleared, clipped or scaled."""
-    for _, weight in named_tensors(ddp.module):
+    for weight in torch_training.parameters_in(ddp):
         if weight.requires_grad and (gradient := weight.grad) is not None:
             return id(gradient), torch_tensors.write_count(gradient), digests.of(gradient)
     return None

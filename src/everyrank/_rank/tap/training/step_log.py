@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from everyrank._rank.tap.training import digests, user_lines
 from everyrank._rank.tap.training.ddp_log import DdpLog
 from everyrank._rank.tap.training.log import Log, Observer
-from everyrank._rank.tap.training.weight_log import Stepping, WeightLog, groups_of, tensors_of
+from everyrank._rank.tap.training.weight_log import Stepping, Weight, WeightLog, groups_of
 from everyrank._rules.advice.observations import OptimizerKey, Sample, Step, Updates
 from everyrank._rules.checker.state import SCALER, Fact
 
@@ -37,6 +37,8 @@ class _Training:
         """How many calls its steps have had between them, each with the last of those calls."""
         self.forwards: dict[int, int] = {}
         self.pending: Step | None = None
+        self.weights: list[Weight] = []
+        """Those of the pending step's samples."""
         self.has_closure = False
         """The forward and the backward run inside the step, as under Lightning."""
 
@@ -68,15 +70,16 @@ class StepLog(Log):
         if number <= _FIRST_STEPS or number.bit_count() == 1 or unusual:
             self.observer.safely(self._weights.follow_optimizer, optimizer, training.stepping)
             if self._room > 0:
-                samples, lines = self._samples(optimizer), user_lines.of(optimizer)
+                sampled, lines = self._samples(optimizer), user_lines.of(optimizer)
+                training.weights, samples = list(sampled), tuple(sampled.values())
                 self._room -= len(samples) + 100
                 training.pending = Step(training.key, number, samples, user_lines.here(), lines)
         if not training.has_closure:
-            self._after_backward(optimizer, training)
+            self._after_backward(training)
 
-    def _after_backward(self, optimizer: Optimizer, training: _Training) -> None:
+    def _after_backward(self, training: _Training) -> None:
         if (step := training.pending) is not None:
-            pairs = self._with_tensors(optimizer, step)
+            pairs = _with_tensors(training, step)
             routes = self._wrappers.routes(training.forwards, [tensor for _, tensor in pairs])
             samples = tuple(
                 sample._replace(gradient=_of_gradient(tensor), route=route, route_at=place)
@@ -90,10 +93,10 @@ class StepLog(Log):
         if (training := self._trainings.get(optimizer)) is None:
             return
         if training.has_closure:
-            self._after_backward(optimizer, training)
+            self._after_backward(training)
         if (step := training.pending) is not None:
             before, training.reductions = training.reductions, self.observer.progress.reductions
-            pairs, training.pending = self._with_tensors(optimizer, step), None
+            pairs, training.pending = _with_tensors(training, step), None
             samples = tuple(sample._replace(after=digests.of(tensor)) for sample, tensor in pairs)
             self.observer.emit(step._replace(samples=samples, after_reduction=training.reductions > before))
 
@@ -115,8 +118,8 @@ class StepLog(Log):
         self._trainings[optimizer] = training
         return training
 
-    def _samples(self, optimizer: Optimizer) -> tuple[Sample, ...]:
-        samples, states = [], vars(optimizer).get("state", {})
+    def _samples(self, optimizer: Optimizer) -> dict[Weight, Sample]:
+        samples, states = {}, vars(optimizer).get("state", {})
         for group in groups_of(optimizer):
             options = tuple(
                 (name, plain) for name, value in group.items() if (plain := _plain(value)) is not None
@@ -124,20 +127,19 @@ class StepLog(Log):
             for tensor in group["params"]:
                 if weight := self._weights.of(tensor):
                     state = _of_state(states.get(tensor, {}))
-                    samples.append(Sample(weight.parameter, digests.of(tensor), state=state, options=options))
-        return tuple(samples)
+                    samples[weight] = Sample(
+                        weight.parameter, digests.of(tensor), state=state, options=options
+                    )
+        return samples
 
-    def _with_tensors(self, optimizer: Optimizer, step: Step) -> list[tuple[Sample, torch.Tensor]]:
-        tensors = {
-            id(weight.parameter): tensor
-            for tensor in tensors_of(optimizer)
-            if (weight := self._weights.of(tensor))
-        }
-        return [(one, tensors[id(one.parameter)]) for one in step.samples if id(one.parameter) in tensors]
+
+def _with_tensors(training: _Training, step: Step) -> list[tuple[Sample, torch.Tensor]]:
+    tensors = {id(weight.parameter): weight.tensor() for weight in training.weights}
+    return [(one, tensor) for one in step.samples if (tensor := tensors[id(one.parameter)]) is not None]
 
 
 def _of_gradient(tensor: torch.Tensor) -> int | None:
-    data = digests.sample(tensor.grad) if tensor.is_leaf and tensor.grad is not None else None
+    data = digests.sample(gradient) if tensor.is_leaf and (gradient := tensor.grad) is not None else None
     return zlib.crc32(data) if data and data.strip(b"\0") else None
 
 
@@ -150,5 +152,9 @@ def _plain(value: object) -> object:
 
 
 def _of_state(state: object) -> int:
-    values = sorted(state.items(), key=lambda entry: str(entry[0])) if isinstance(state, dict) else ()
-    return zlib.crc32(repr([_plain(value) for _, value in values]).encode())
+    """A sum, since the order of the entries means nothing."""
+    values = state.values() if isinstance(state, dict) else ()
+    return sum(
+        digests.of(one) if isinstance(one, torch.Tensor) else zlib.crc32(repr(_plain(one)).encode())
+        for one in values
+    )

@@ -32,16 +32,22 @@ def in_test(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def stack(frame: FrameType | None = None, most: int = 1 + _CALLERS) -> tuple[Line, ...]:
+def stack(frame: FrameType | None = None) -> tuple[Line, ...]:
     """The user's own line, then its nearest callers."""
-    root = ""
-    with suppress(OSError):  # The program may have removed its folder.
-        root = os.getcwd() + os.sep
-    return tuple(line_of(own, root) for own in islice(in_test(frame or sys._getframe().f_back), most))
+    root = _root()
+    return tuple(line_of(own, root) for own in islice(in_test(frame or sys._getframe().f_back), 1 + _CALLERS))
 
 
 def here() -> Place:
-    return next(iter(stack(most=1)), None)
+    frame = next(in_test(sys._getframe(1)), None)
+    return frame and line_of(frame, _root())
+
+
+def _root() -> str:
+    try:
+        return os.getcwd() + os.sep
+    except OSError:  # The program may have removed its folder.
+        return ""
 
 
 def note(subject: object, what: str) -> None:

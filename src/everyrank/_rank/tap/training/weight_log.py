@@ -6,7 +6,7 @@ It holds them weakly, so the end may be the death of their module or their optim
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -83,7 +83,7 @@ class WeightLog(Log):
 
     def of(self, tensor: torch.Tensor) -> Weight | None:
         weight = self._weights.get(id(tensor))
-        return weight if weight is not None and weight.tensor() is tensor else None
+        return weight if weight and weight.reference and weight.reference.ref() is tensor else None
 
     def live(self) -> Iterator[tuple[Weight, torch.Tensor]]:
         for key, weight in list(self._weights.items()):
@@ -95,8 +95,9 @@ class WeightLog(Log):
     def follow_optimizer(self, optimizer: Optimizer, stepping: Stepping | None = None) -> None:
         tensors = tensors_of(optimizer)
         self._follow(tensors, nameless=True)
-        self._own(optimizer, tensors)
-        for weight in filter(None, map(self.of, tensors)) if stepping else ():
+        followed = {id(tensor): weight for tensor in tensors if (weight := self.of(tensor))}
+        self._owned.setdefault(id(optimizer), {}).update(followed)
+        for weight in followed.values() if stepping else ():
             weight.stepping = stepping
 
     def follow_wrapper(self, _: None, ddp: nn.Module) -> None:
@@ -171,16 +172,12 @@ class WeightLog(Log):
         )
         # FSDP may leave a gathered parameter in the module, and a subclass may have its own `__del__`.
         dies_with_it = module is not None and shard is None and type(module).__del__ is nn.Module.__del__  # type: ignore[attr-defined]
-        self._weights[id(tensor)] = Weight(
+        weight = self._weights[id(tensor)] = Weight(
             parameter, TensorWeakRef(tensor), dies_with_it, digests.is_a_mask(tensor)
         )
         if dies_with_it:
-            self._own(module, [tensor])
+            self._owned.setdefault(id(module), {})[id(tensor)] = weight
         self.observer.emit(parameter)
-
-    def _own(self, owner: object, tensors: Iterable[torch.Tensor]) -> None:
-        owned = self._owned.setdefault(id(owner), {})
-        owned.update((id(tensor), weight) for tensor in tensors if (weight := self.of(tensor)))
 
     def dying(self, owner: nn.Module | Optimizer) -> None:
         if (owned := self._owned.pop(id(owner), None)) is None:
