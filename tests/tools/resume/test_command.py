@@ -128,10 +128,17 @@ def test_a_save_in_the_background_is_waited_for(resume):
 def test_what_has_no_effect_is_only_noted(resume):
     changes = """
         import random
-        each_step = random.random
+        first_weights = []
+        def each_step():
+            random.random()
+            if not first_weights:
+                first_weights.extend(weight.detach().clone() for weight in model.parameters())
     """
     status, output = resume(*USUAL, changes=changes)
-    assert (status, "with no effect that was seen: Python's random." in output) == (0, True), output
+    assert (status, "with no effect that was seen: Python's random, first_weights.0" in output) == (
+        0,
+        True,
+    ), output
 
 
 def contents(folder):

@@ -29,7 +29,7 @@ PARTS = {
     "scaler": (Kind.SCALER,),
 }
 _ALWAYS = (Kind.WEIGHT, Kind.OPTIMIZER, Kind.SCHEDULE, Kind.SCHEDULER, Kind.SCALER)
-_IF_LASTING = (Kind.BUFFER, Kind.COPY)
+_IF_LASTING = (Kind.BUFFER, Kind.COPY, Kind.LOOSE_COPY)
 """A program may compute these anew before it uses them."""
 _IN_UPDATE = (Kind.OPTIMIZER, Kind.SCHEDULE, Kind.SCHEDULER)
 
@@ -75,16 +75,14 @@ class Comparison:
     """Of the steps that agree only within rounding."""
     noisy_at: int | None = None
     """The step from which rounding explains so much that nothing was compared."""
-    miscounted: bool = False
-    """`found` took another number of steps than were left."""
 
     @property
     def compared(self) -> range:
         return range(self.start, min(len(self.wanted.steps), self.start + len(self.found.steps)))
 
     @property
-    def agrees(self) -> bool:
-        return not self.lost and not self.miscounted
+    def miscounted(self) -> bool:
+        return len(self.found.steps) != len(self.wanted.steps) - self.start
 
 
 def starting_step(wanted: Run, found: Run, saves: Sequence[int]) -> int:
@@ -194,6 +192,14 @@ class _Judge:
         return lost
 
     def _is_lost_state(self, one: Difference) -> bool:
+        if one.key.kind is Kind.LOOSE_COPY:
+            # One that never changes is a snapshot, as for logging how far the weights have moved.
+            held = (
+                step[one.ranks[0]].readings.get(one.key)
+                for step in self._wanted.steps
+                if one.ranks[0] in step
+            )
+            return one.key in self._lasting and len({reading.digest for reading in held if reading}) > 1
         lasts = one.key.kind in _IF_LASTING and one.key in self._lasting
         return (one.key.kind in _ALWAYS or lasts) and not one.is_reordered
 

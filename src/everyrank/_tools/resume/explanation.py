@@ -14,6 +14,7 @@ _NOUNS = {
     Kind.WEIGHT: "the weights",
     Kind.BUFFER: "the buffers",
     Kind.COPY: "weights that the optimizer does not hold",
+    Kind.LOOSE_COPY: "weights that the optimizer does not hold",
     Kind.OPTIMIZER: "the optimizer's state",
     Kind.SCHEDULE: "the learning rate schedule",
     Kind.SCHEDULER: "the learning rate schedule",
@@ -27,6 +28,7 @@ _FIXES = {
     Kind.WEIGHT: "Save every rank's shard in its own dtype, and load on every rank.",
     Kind.BUFFER: "Save the model's state_dict(), and each rank's if they have their own buffers.",
     Kind.COPY: "Save and load these too. An average of the weights cannot be made again from the model.",
+    Kind.LOOSE_COPY: "Save and load these too.",
     Kind.OPTIMIZER: "Save the optimizer's state_dict(), and load it on every rank.",
     Kind.SCHEDULE: "Save the scheduler after its step. Make it before you load it and the optimizer.",
     Kind.SCHEDULER: "Save the scheduler's state_dict() after its step, and load it.",
@@ -64,6 +66,11 @@ def nouns(lost: Iterable[Difference]) -> str:
     return f"{', '.join(most)} and {last}" if most else last
 
 
+def _count(comparison: Comparison, subject: str) -> str:
+    left = len(comparison.wanted.steps) - comparison.start
+    return f"{subject} took {counted(len(comparison.found.steps), 'step')}, where {left} were left."
+
+
 def explain_failure(comparison: Comparison, stopped: Run) -> str:
     lost, wanted, found = comparison.lost, comparison.wanted, comparison.found
     lines = []
@@ -71,10 +78,8 @@ def explain_failure(comparison: Comparison, stopped: Run) -> str:
         lines += [f"{title(comparison)} differs from the unbroken run in {nouns(lost)}."]
         lines += first_difference(comparison)
     if comparison.miscounted:
-        lines.append(
-            f"{'It' if lost else title(comparison)} took {counted(len(found.steps), 'step')}, where "
-            f"{len(wanted.steps) - comparison.start} were left. Is the count of steps or epochs restored?"
-        )
+        subject = "It" if lost else title(comparison)
+        lines.append(f"{_count(comparison, subject)} Is the count of steps or epochs restored?")
     lines += places(stopped, found, comparison.start)
     fixes = {_NOUNS[kind]: fix for kind, fix in _FIXES.items() if any(one.key.kind is kind for one in lost)}
     if wanted.size != found.size and _NOUNS[Kind.GENERATOR] in fixes:
@@ -103,14 +108,16 @@ def explain_success(comparison: Comparison) -> str:
             f"{state}. From step {end} on, {why} takes the runs apart, "
             "so only the schedule and the loaders' batches were compared."
         )
+    if comparison.miscounted:
+        lines.append(_count(comparison, "It"))
     if comparison.others:
         lines.append(f"Not restored, with no effect that was seen: {_listed(comparison.others.values())}.")
     return "\n".join(lines)
 
 
-def places(stopped: Run, restarted: Run, start: int) -> list[str]:
+def places(stopped: Run, restarted: Run, start: int | None = None) -> list[str]:
     saves = stopped.accesses(writes=True)
-    step = start if start in stopped.saves else max(stopped.saves, default=0)
+    step = start if start and start in stopped.saves else max(stopped.saves, default=0)
     saved = _lines_of([(rank, access) for rank, access in saves if access.step == step])
     loaded = _lines_of([(rank, a) for rank, a in restarted.accesses(writes=False) if a.step == 0])
     return [

@@ -95,10 +95,12 @@ class FileEvents:
             self._tell(action, path_of(*args, **kwargs), is_tensors=True)
             return original(*args, **kwargs)
 
-        patching.replace(owner, name, telling)
+        patching.wrap(owner, name, lambda _: telling)
 
     def _opened(self, path: object, mode: object, flags: int) -> None:
-        if not flags & (os.O_WRONLY | os.O_RDWR):
+        # `numpy.memmap` opens a dataset for writing unless it is told not to.
+        only_maps = flags & os.O_RDWR and not flags & os.O_CREAT and _DATA.search(str(path))
+        if only_maps or not flags & (os.O_WRONLY | os.O_RDWR):
             self._tell(Action.READ, path)
         else:
             self._tell(Action.APPEND if flags & os.O_APPEND else Action.WRITE, path)

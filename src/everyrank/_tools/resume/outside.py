@@ -1,8 +1,8 @@
 """Guards what lies outside a run's own folder: the user's checkpoints, and what other runs have left.
 
-Before a run changes a file there, it leaves notes that all processes of all runs share. They are files,
-named by a hash of the path: `.path` has the path, `.copy` what the user had there, `.state` says that it was
-written during training, and one with a run's name that this run has written it.
+Before a run changes a file there, it leaves notes that all processes of all runs share. They are named by a
+hash of the path: the folder `.before` has the path and a copy of what the user had there, `.state` says that
+it was written during training, and one with a run's name that this run has written it.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import hashlib
 import io
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -53,15 +54,21 @@ class Outside:
         return not self._temporary.isdisjoint([path, *path.parents])
 
     def _is_ours(self, path: Path) -> bool:
-        return self._note(path, "path").exists() and not os.path.lexists(self._note(path, "copy"))
+        before = self._note(path, "before")
+        return before.exists() and not os.path.lexists(before / "copy")
 
     def _remember(self, path: Path, action: Action, *, in_training: bool) -> None:
         # A log that is appended to stays as it is, since something else may be writing to it.
-        if action is not Action.APPEND or not os.path.lexists(path):
-            with suppress(FileExistsError), io.FileIO(self._note(path, "path"), "x") as note:
-                note.write(os.fsencode(path))
-                with suppress(FileNotFoundError, IsADirectoryError):
-                    shutil.copy2(path, self._note(path, "copy"), follow_symlinks=False)
+        before = self._note(path, "before")
+        if not before.exists() and (action is not Action.APPEND or not os.path.lexists(path)):
+            draft = Path(tempfile.mkdtemp(dir=self.notes))
+            (draft / "path").write_bytes(os.fsencode(path))
+            if path.is_file() or path.is_symlink():
+                with suppress(FileNotFoundError):
+                    shutil.copy2(path, draft / "copy", follow_symlinks=False)
+            # The first rank to get here wins, and no rank changes the file before that.
+            with suppress(OSError):
+                draft.rename(before)
         self._note(path, self.run).touch()
         if in_training and action is not Action.REMOVE:
             self._note(path, "state").touch()
@@ -87,8 +94,8 @@ def _is_checkpoint(path: Path) -> bool:
 
 def put_back(notes: Path, *, remove_new: bool) -> None:
     """Restores each file that a run overwrote or removed."""
-    for note in notes.glob("*.path"):
-        path, copy = Path(os.fsdecode(note.read_bytes())), note.with_suffix(".copy")
+    for before in notes.glob("*.before"):
+        path, copy = Path(os.fsdecode((before / "path").read_bytes())), before / "copy"
         if os.path.lexists(copy):
             path.parent.mkdir(parents=True, exist_ok=True)
             if path.is_symlink() or copy.is_symlink():

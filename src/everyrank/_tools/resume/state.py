@@ -204,7 +204,7 @@ def loose_copies(found: list[tuple[str, object]], weights: dict[str, torch.Tenso
             tensors = dict(tensors_in(value, name))
             is_copy = _addresses(tensors).isdisjoint(_addresses(weights))
             if is_copy and shapes <= {tuple(tensor.shape) for tensor in tensors.values()}:
-                yield from ((Key(Kind.COPY, path), tensor) for path, tensor in tensors.items())
+                yield from ((Key(Kind.LOOSE_COPY, path), tensor) for path, tensor in tensors.items())
 
 
 def _addresses(tensors: dict[str, torch.Tensor]) -> set[int]:

@@ -64,7 +64,7 @@ class StepLog:
                 owner, name, lambda it: torch_modules.observed(it, guard(enter), leave and guard(leave))
             )
 
-        observe(nn.Module, "__call__", self._enter, self._leave)
+        patching.wrap(nn.Module, "__call__", lambda it: torch_modules.observed(it, self._enter, self._leave))
         for name in ("__init__", "__setstate__"):
             observe(nn.Module, name, lambda args, _: self._models.made(args[0]))
         for kind in state.SLOW_SCHEDULERS:
@@ -89,28 +89,32 @@ class StepLog:
         if is_main and not self._has_gradients and not self._optimizers:
             self._step = None
 
-    def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+    def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool | None:
+        """Whether the call is the outermost. Of the others only the dtypes matter, which one step shows."""
         if getattr(self._thread, "inside", False):
-            return False
+            return None if self.done else False
         self._thread.inside = True
+        self._guard(self._call)(args, kwargs)
+        return True
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         module, is_new = args[0], self._step is None or self._optimizers > 0
         if not torch.is_grad_enabled() or torch_tensors.backward_pass() is not None:
-            return True
+            return
         if any(frame.f_code.co_name in torch_modules.DRY_RUNS for frame, _ in callers()):
-            return True
+            return
         # A module without tensors may be a dataset's transform.
         if is_new and not state.has_tensors(module):
-            return True
+            return
         if is_new:
             self._begin_step(module)
         inputs = (tensor for _, tensor in tensors_in((args[1:], kwargs)) if not tensor.requires_grad)
         self._parts += self._reader.parts(inputs)
-        return True
 
     def _leave(self, is_outermost: bool, output: object) -> None:
         if is_outermost:
             self._thread.inside = False
-        if self._step is not None and isinstance(output, torch.Tensor):
+        if self._step is not None and type(output) is torch.Tensor:
             self._step.epsilon = max(self._step.epsilon, least_noise(output.dtype))
 
     def _gave(self, before: dict[str, Reading], batch: object) -> None:

@@ -24,6 +24,8 @@ class Kind(enum.Enum):
     BUFFER = enum.auto()
     COPY = enum.auto()
     """Weights that no optimizer trains, such as an average."""
+    LOOSE_COPY = enum.auto()
+    """The same in a list or a dict."""
     OPTIMIZER = enum.auto()
     SCHEDULE = enum.auto()
     """The learning rate, and what else schedulers set."""

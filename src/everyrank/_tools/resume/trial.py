@@ -90,7 +90,8 @@ class _Trial:
                 "that the ranks are to be killed. Save more often."
             )
         stopped = self._run_stopped()
-        result = self._restart(stopped.job.folder, stopped.run)
+        if (result := self._restart(stopped.job.folder, stopped.run, "the restart")) is None:
+            raise UsageError("The stopped run saved after the last step, so none was left. Stop it earlier.")
         return self._kill_in_save(result) if result.agrees and self._plan.kill_in_save else result
 
     def _run(
@@ -188,15 +189,14 @@ class _Trial:
             "Seed every generator, and on a GPU call torch.use_deterministic_algorithms(True)."
         )
 
-    def _restart(self, folder: Path, stopped: Run, title: str = "the restart") -> Result:
+    def _restart(self, folder: Path, stopped: Run, title: str) -> Result | None:
+        """None if it went on from the end, so that no step was left."""
         __tracebackhide__ = True
         wanted = self._wanted
         found, _, failure = self._run(self._plan.again, title, folder)
-        places = explanation.places(stopped, found, -1)
+        places = explanation.places(stopped, found)
         if not found.steps and failure is None and len(wanted.steps) in stopped.saves:
-            if self._plan.kill_in_save and title != "the restart":
-                return Result(True, "")
-            raise UsageError("The stopped run saved after the last step, so none was left. Stop it earlier.")
+            return None
         if failure is not None or not found.steps:
             what = "took no step" if failure is None else "failed"
             return Result(False, "\n".join([f"The restart {what}.", *places, str(failure or "")]).strip())
@@ -205,12 +205,10 @@ class _Trial:
                 False, "\n".join(["The restart began again from step 0, so it has not resumed.", *places])
             )
         comparison = compare(wanted, found, start, self._left_out, self._perturbed)
-        # An epoch that starts over has more steps left.
-        is_short = len(found.steps) != len(wanted.steps) - start
-        comparison.miscounted = is_short and "data" not in self._left_out.words
         if comparison.noisy_at is not None or self._may_be_chance(comparison, stopped):
             self._require_repeat(self._run_unbroken("the unbroken run again"))
-        if comparison.agrees:
+        # An epoch that starts over has more steps left.
+        if not comparison.lost and (not comparison.miscounted or "data" in self._left_out.words):
             return Result(True, explanation.explain_success(comparison))
         return Result(False, explanation.explain_failure(comparison, stopped))
 
@@ -235,8 +233,9 @@ class _Trial:
             shutil.rmtree(job.folder, ignore_errors=True)
             point.folder.rename(job.folder)
             result = self._restart(job.folder, stopped, f"the restart from point {number} of {len(points)}")
-            idle += result == Result(True, "")
-            if not result.agrees:
+            if result is None:
+                idle += 1
+            elif not result.agrees:
                 return Result(
                     False,
                     f"A kill in the second save leaves no whole checkpoint to go on from.\n"
