@@ -60,9 +60,8 @@ def clocks():
 
 def ratios(widths):
     plain_runs(8)
-    print(
-        "| Parameters | Three plain runs | `assert_resumes` | Ratio | Ratio of CPU time |\n|--:|--:|--:|--:|--:|"
-    )
+    print("| Parameters | Three plain runs | `assert_resumes` | Ratio | Ratio of CPU time |")
+    print("|--:|--:|--:|--:|--:|")
     for width in widths:
         start = clocks()
         plain_runs(width)
@@ -72,9 +71,8 @@ def ratios(widths):
             [b - a for a, b in zip(*pair, strict=True)] for pair in ((start, middle), (middle, clocks()))
         )
         count = sum(weight.numel() for weight in transformer(width).parameters())
-        print(
-            f"| {count:,} | {plain[0]:.1f} s | {ours[0]:.1f} s | {ours[0] / plain[0]:.2f} | {ours[1] / plain[1]:.2f} |"
-        )
+        wall, cpu = (own / other for own, other in zip(ours, plain, strict=True))
+        print(f"| {count:,} | {plain[0]:.1f} s | {ours[0]:.1f} s | {wall:.2f} | {cpu:.2f} |")
 
 
 def false_alarms():

@@ -180,7 +180,10 @@ class _Judge:
         if not lost and moved and (causes or explained):
             result.parted_at = step
         elif not lost and (gradients or self._resized) and not self._is_rounding(error, step):
-            lost = gradients or [Difference(Key(Kind.WEIGHT, "the weights"), tuple(range(self._found.size)))]
+            # What is computed anew later on, as a target network is, may be used before that.
+            stale = [o for o in found if o.key.kind in (*_IF_LASTING, Kind.CACHE) and o.key not in left_out]
+            every = tuple(range(self._found.size))
+            lost = stale or gradients or [Difference(Key(Kind.WEIGHT, "the weights"), every)]
         elif not lost and any(
             one.key in left_out and (one.key.kind in _IN_UPDATE or one.key.name in self._always_drawn)
             for one in found

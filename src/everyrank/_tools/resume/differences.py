@@ -9,7 +9,7 @@ import torch
 
 from everyrank._tools.resume import shards
 from everyrank._tools.resume.shards import Held
-from everyrank._tools.resume.trace import Key, Kind, Run
+from everyrank._tools.resume.trace import Key, Kind, Reading, Run
 
 _NEVER_ABSENT = (Kind.OPTIMIZER, Kind.SCALER, Kind.GRADIENT)
 """Of any other kind, one run may have what the other has not, such as a copy of its best model."""
@@ -64,6 +64,25 @@ def _across_sizes(key: Key, wanted: Held, found: Held, was: int, size: int) -> I
             ranks += [rank for rank in range(size) if rank not in found]
         if ranks:
             yield Difference(key, tuple(sorted(ranks)))
+
+
+def lost_variables(wanted: Run, stopped: Run, found: Run, start: int) -> dict[str, tuple[Reading, Reading]]:
+    """Those that training changes alike in every run, and that the restart never gets right. Found first."""
+    lost: dict[str, tuple[Reading, Reading]] = {}
+    for rank, first in found.steps[0].items():
+        theirs, again, ours = (
+            [step[rank].variables for step in run.steps if rank in step] for run in (wanted, stopped, found)
+        )
+        for name, own in first.variables.items():
+            right = [step.get(name) for step in theirs]
+            if (
+                len(set(right) - {None}) > 1
+                and all(step.get(name) == one for step, one in zip(again, right, strict=False))
+                and all(step.get(name) != one for step, one in zip(ours, right[start:], strict=False))
+                and (expected := next(iter(right[start:]), None)) is not None
+            ):
+                lost.setdefault(name, (own, expected))
+    return lost
 
 
 def rows(batch: Held) -> set[int]:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 from everyrank._core.model.names import counted, name_ranks
 from everyrank._tools.resume.comparison import Comparison
-from everyrank._tools.resume.differences import Difference, rows
+from everyrank._tools.resume.differences import Difference, lost_variables, rows
 from everyrank._tools.resume.trace import Access, Kind, Origin, Run
 
 _NOUNS = {
@@ -35,11 +35,14 @@ _FIXES = {
     Kind.SCALER: "Save the scaler's state_dict() after its update(), and load it.",
     Kind.GENERATOR: "Save each rank's generators, and restore them last: a DataLoader's iter() draws too.",
     Kind.BATCH: "Restore each rank's epoch, its shuffle, and its place in it, counted in micro-batches.",
-    Kind.GRADIENT: "No state that can be seen explains that. Does the loss use a count, targets or a "
-    "generator that the checkpoint lacks?",
+    Kind.CACHE: "A buffer with persistent=False is in no state_dict(). Make it persistent, or save it too.",
+    Kind.GRADIENT: "Does the loss use a count, targets or a generator that the checkpoint lacks?",
 }
+_AT_RESTART = (Kind.WEIGHT, Kind.BUFFER, Kind.COPY, Kind.LOOSE_COPY, Kind.OPTIMIZER)
+"""If the checkpoint lacks these, the restart's first step shows it."""
+_LATER = "That was right at the restart. Does its update use a count or a tensor that the checkpoint lacks?"
 _RESIZED_DRAWS = "Other ranks cannot draw the same numbers. Set dropout to 0, or leave out randomness."
-_MOST_NAMES = 3
+_MOST_NAMES = 5
 
 
 def title(comparison: Comparison) -> str:
@@ -84,9 +87,18 @@ def explain_failure(comparison: Comparison, stopped: Run) -> str:
     fixes = {_NOUNS[kind]: fix for kind, fix in _FIXES.items() if any(one.key.kind is kind for one in lost)}
     if wanted.size != found.size and _NOUNS[Kind.GENERATOR] in fixes:
         fixes[_NOUNS[Kind.GENERATOR]] = _RESIZED_DRAWS
-    lines += fixes.values()
-    if comparison.others:
-        lines.append(f"Not restored either, which may be the cause: {_listed(comparison.others.values())}.")
+    is_later = comparison.step > comparison.start
+    is_update = is_later and bool(lost) and all(one.key.kind in _AT_RESTART for one in lost)
+    lines += [_LATER] if is_update else fixes.values()
+    suspects = [key.name for key in comparison.others]
+    if is_update or any(one.key.kind in (Kind.GRADIENT, Kind.SCHEDULE) for one in lost):
+        variables = lost_variables(wanted, stopped, found, comparison.start)
+        suspects += [
+            f"{name} ({own.text}, not {right.text})" if own.text and right.text else name
+            for name, (own, right) in variables.items()
+        ]
+    if suspects:
+        lines.append(f"Not restored either, which may be the cause: {_listed(suspects)}.")
     return "\n".join(lines)
 
 
@@ -111,7 +123,8 @@ def explain_success(comparison: Comparison) -> str:
     if comparison.miscounted:
         lines.append(_count(comparison, "It"))
     if comparison.others:
-        lines.append(f"Not restored, with no effect that was seen: {_listed(comparison.others.values())}.")
+        names = [key.name for key in comparison.others]
+        lines.append(f"Not restored, with no effect that was seen: {_listed(names)}.")
     return "\n".join(lines)
 
 
@@ -134,8 +147,7 @@ def _lines_of(accesses: list[tuple[int, Access]]) -> list[str]:
     return [f"by {name_ranks(own)}" + (f" at {line}" if line else "") for line, own in ranks.items()][:4]
 
 
-def _listed(found: Collection[Difference]) -> str:
-    names = [one.key.name for one in found]
+def _listed(names: list[str]) -> str:
     more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
     return ", ".join(names[:_MOST_NAMES]) + more
 

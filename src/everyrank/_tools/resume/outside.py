@@ -21,6 +21,8 @@ from everyrank._tools.resume.file_events import Action, FileEvent, names_checkpo
 
 _SIGNATURES = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", b"\x93NUMPY")
 """How files of `torch.save`, pickle and numpy begin."""
+_CACHES = {".cache", "__pycache__"}
+"""Libraries fill these when they are first used, which may be in training."""
 
 
 @dataclass
@@ -70,7 +72,8 @@ class Outside:
             with suppress(OSError):
                 draft.rename(before)
         self._note(path, self.run).touch()
-        if in_training and action is not Action.REMOVE:
+        is_state = in_training and _CACHES.isdisjoint(path.parts) and not self._is_temporary(path)
+        if is_state and action is not Action.REMOVE:
             self._note(path, "state").touch()
 
     def _note(self, path: Path, word: str) -> Path:
@@ -92,10 +95,20 @@ def _is_checkpoint(path: Path) -> bool:
     return False
 
 
+def _path_of(before: Path) -> Path:
+    return Path(os.fsdecode((before / "path").read_bytes()))
+
+
+def stray_checkpoint(notes: Path) -> Path | None:
+    """A new one whose name did not give it away before it was written."""
+    written = (_path_of(note) for note in notes.glob("*.before") if note.with_suffix(".state").exists())
+    return next(filter(_is_checkpoint, written), None)
+
+
 def put_back(notes: Path, *, remove_new: bool) -> None:
     """Restores each file that a run overwrote or removed."""
     for before in notes.glob("*.before"):
-        path, copy = Path(os.fsdecode((before / "path").read_bytes())), before / "copy"
+        path, copy = _path_of(before), before / "copy"
         if os.path.lexists(copy):
             path.parent.mkdir(parents=True, exist_ok=True)
             if path.is_symlink() or copy.is_symlink():

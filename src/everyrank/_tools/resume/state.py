@@ -33,6 +33,7 @@ SLOW_SCHEDULERS = {
 """What these have lost may not show in the learning rate for many steps."""
 _SCHEDULED = ("lr", "momentum", "betas", "weight_decay")
 _DEEPEST = 3
+_SMALL = 2**16
 
 Found = Iterator[tuple[Key, object]]
 
@@ -172,7 +173,7 @@ def variables() -> Iterator[tuple[str, object]]:
 
 
 def _with_attributes(name: str, value: object, seen: set[int], depth: int) -> Iterator[tuple[str, object]]:
-    if id(value) in seen:
+    if id(value) in seen and type(value) not in (int, float):
         return
     seen.add(id(value))
     yield name, value
@@ -189,6 +190,13 @@ def own_generators(found: list[tuple[str, object]]) -> Iterator[tuple[str, Calla
     for name, value in found:
         if (get_state := readings.state_getter(value)) is not None:
             yield name, get_state
+
+
+def small_values(found: list[tuple[str, object]]) -> Iterator[tuple[str, object]]:
+    for name, value in found:
+        is_small = type(value) is torch.Tensor and value.numel() <= _SMALL and not value.requires_grad
+        if is_small or type(value) is float or (type(value) is int and value.bit_length() <= 64):
+            yield name, value
 
 
 def loose_copies(found: list[tuple[str, object]], weights: dict[str, torch.Tensor]) -> Found:

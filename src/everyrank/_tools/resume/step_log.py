@@ -137,6 +137,8 @@ class StepLog:
         self._generators = dict([*readings.shared_generators(), *state.own_generators(variables)])
         step.drawn_before = self._moved_generators()
         step.readings |= {Key(Kind.GENERATOR, name): one for name, one in self._drawn_to.items()}
+        small = ((name, Reader(None).read(value)) for name, value in state.small_values(variables))
+        step.variables = {name: reading for name, reading in small if reading is not None}
         self._read(self._models.buffers())
         self._read(state.loose_copies(variables, self._models.weights(plain_only=True)))
 

@@ -67,6 +67,8 @@ class Step:
     """The state that one optimizer step began with, its batch and its gradients."""
 
     readings: dict[Key, Reading] = field(default_factory=dict)
+    variables: dict[str, Reading] = field(default_factory=dict)
+    """The user's numbers and small tensors. Most are only for logging, so they never fail a run."""
     loaded: int | None = None
     """The digest of what a DataLoader had last given."""
     drawn_before: set[str] = field(default_factory=set)
@@ -86,6 +88,7 @@ class Access(NamedTuple):
     step: int
     """How many were complete."""
     line: str
+    path: Path
 
 
 class Origin(NamedTuple):
@@ -142,6 +145,19 @@ class Run:
         """To checkpoints, or to any file if none is known to be one."""
         found = [(rank, access) for rank, access in self.records(Access) if access.writes == writes]
         return [(rank, access) for rank, access in found if access.is_checkpoint] or found
+
+    def saves_of(self, stopped: Run, restarted: Run) -> list[int]:
+        """As `saves`, by the rarest line that wrote what the restart read. A log of losses is no save."""
+        read = {one.path for _, one in restarted.records(Access) if not one.writes and not one.step}
+        steps: dict[tuple[str, bool], set[int]] = {
+            (one.line, one.is_checkpoint): set()
+            for _, one in stopped.records(Access)
+            if one.writes and any(path.is_relative_to(one.path) for path in read)
+        }
+        for _, one in self.records(Access):
+            if one.writes and one.step:
+                steps.get((one.line, one.is_checkpoint), set()).add(one.step)
+        return min((sorted(some) for some in steps.values() if len(some) > 1), key=len, default=self.saves)
 
     @property
     def saves(self) -> list[int]:

@@ -56,7 +56,7 @@ class _Ended(NamedTuple):
 def try_resuming(plan: Plan, launch: Launch) -> Result:
     """Raises a `UsageError` if nothing could be compared, and a `WorldError` if a run fails unstopped."""
     __tracebackhide__ = True
-    with capture_folder() as name:
+    with capture_folder(lambda name: outside.put_back(Path(name, "ours/notes"), remove_new=False)) as name:
         root = Path(os.path.realpath(name))
         for part in ("runs", "ours/values", "ours/notes"):
             (root / part).mkdir(parents=True)
@@ -92,7 +92,9 @@ class _Trial:
         stopped = self._run_stopped()
         if (result := self._restart(stopped.job.folder, stopped.run, "the restart")) is None:
             raise UsageError("The stopped run saved after the last step, so none was left. Stop it earlier.")
-        return self._kill_in_save(result) if result.agrees and self._plan.kill_in_save else result
+        if result.agrees and self._plan.kill_in_save:
+            return self._kill_in_save(wanted.saves_of(stopped.run, self._restarted)[1], result)
+        return result
 
     def _run(
         self,
@@ -119,6 +121,12 @@ class _Trial:
             raise UsageError(
                 f"{os.fsdecode(job.refusal.read_bytes())}. That is outside the folder that it was given, so "
                 "it was stopped first. Have it save and load only there."
+            )
+        if stray := outside.stray_checkpoint(self._root / "ours/notes"):
+            self.was_refused = True
+            raise UsageError(
+                f"It wrote the checkpoint {stray}, which has been removed again. That is outside the folder "
+                "that it was given. Have it save and load only there."
             )
         run = Run(job.own, spec.size)
         if faults := run.records(Fault):
@@ -194,6 +202,7 @@ class _Trial:
         __tracebackhide__ = True
         wanted = self._wanted
         found, _, failure = self._run(self._plan.again, title, folder)
+        self._restarted = found
         places = explanation.places(stopped, found)
         if not found.steps and failure is None and len(wanted.steps) in stopped.saves:
             return None
@@ -219,9 +228,8 @@ class _Trial:
         )
         return bool(comparison.lost) and comparison.step >= len(stopped.steps) and not is_left
 
-    def _kill_in_save(self, plain: Result) -> Result:
+    def _kill_in_save(self, step: int, plain: Result) -> Result:
         __tracebackhide__ = True
-        step = self._wanted.saves[1]
         title = f"the run whose save after {counted(step, 'step')} is cut short"
         stopped, job, failure = self._run(self._plan.unbroken, title, stop=self._stop(step, in_save=True))
         if failure is not None:

@@ -147,7 +147,7 @@ class _Watcher:
         done, line, stop = self._steps.done, frames.user_line(), self._job.stop
         is_checkpoint = event.is_checkpoint(in_training=True)
         if event.action in (Action.READ, Action.WRITE, Action.RENAME) or event.is_tensors:
-            access = Access(event.action is not Action.READ, is_checkpoint, done, line)
+            access = Access(event.action is not Action.READ, is_checkpoint, done, line, event.path)
             if access not in self._accesses and (access.writes or event.path.is_file()):
                 self._accesses.add(access)
                 self._trace.write(access)
