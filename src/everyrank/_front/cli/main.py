@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import atexit
+import gc
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -33,6 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("command", choices=COMMANDS)
     arguments = list(sys.argv[1:] if argv is None else argv)
     command = parser.parse_args(arguments[:1]).command
+    # The last collection would visit every object of torch, which takes longer than a small run.
+    atexit.register(gc.freeze)
     try:
         status: int = import_module(f"{__package__}.{command}").main(arguments[1:])
     except UsageError as error:

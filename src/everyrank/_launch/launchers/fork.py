@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from importlib import import_module
 
 from everyrank._core.model.shared_hardware import Hardware, inherited_hardware
 from everyrank._core.model.spec import WorldSpec, derive_seed
@@ -63,6 +64,8 @@ class ForkLauncher:
                     environment.setdefault("OMP_NUM_THREADS", "1")
                     environment |= node_gpus.environment(spec.hardware, environment)
                     self._servers[kind] = ForkServer.fresh(self._warm_up, environment)
+            # The world's store will need it, and now it is imported side by side with the servers' own.
+            import_module("torch.distributed")
             for kind in set(kinds):
                 self._servers[kind].wait_until_warm()
             return [self._servers[kind] for kind in kinds]

@@ -108,7 +108,7 @@ class _Worker:
         if assignment.post_mortem:
             job_link.on_error = debugger.post_mortem
         self._adopt(assignment)
-        if not traits_of(assignment.spec.engine).own_modules:
+        if world.joined is None and not traits_of(assignment.spec.engine).own_modules:
             # Each thread is given its own state of the modules that are in sight as the job begins.
             hidden_modules.reveal(set(hidden_modules.bundles.values()))
         measurement = assignment.coverage and coverage.start(assignment.coverage)
