@@ -1,5 +1,7 @@
 """`everyrank resume`: its arguments, its statuses, how it stops a script, and the guard on other folders."""
 
+import subprocess
+import sys
 import textwrap
 
 import pytest
@@ -141,6 +143,71 @@ def test_what_has_no_effect_is_only_noted(resume):
     ), output
 
 
+@pytest.mark.parametrize(
+    ("changes", "texts"),
+    [
+        (
+            """
+            seen = 0
+            def each_step():
+                global seen
+                seen += 3
+                model.module.bias.grad *= seen
+            """,
+            ["in the gradients.", "may be the cause: seen (0, not 6)."],
+        ),
+        (
+            """
+            class Slowing(torch.optim.SGD):
+                def __init__(self, *args):
+                    super().__init__(*args)
+                    self.count = 0
+                def step(self):
+                    self.count += 1
+                    model.module.bias.data /= self.count
+            optimizer = Slowing(model.parameters(), 0.1)
+            """,
+            ["That was right at the restart.", "may be the cause: optimizer.count (0, not 2)."],
+        ),
+        (
+            """
+            model.module.register_buffer("scale", torch.ones(2), persistent=False)
+            def each_step():
+                model.module.bias.grad *= model.module.scale.add_(1)
+            """,
+            ["scale is as in a run that has just begun", "persistent=False"],
+        ),
+        (
+            """
+            import copy
+            target = copy.deepcopy(model.module)
+            def each_step():
+                model.module.bias.grad += target.bias.detach()
+                if step in (1, 3):
+                    target.load_state_dict(model.module.state_dict())
+            """,
+            ["in weights that the optimizer does not hold.", "model2 is the Linear made at train.py:"],
+        ),
+    ],
+    ids=["count", "optimizer", "buffer", "target"],
+)
+def test_state_that_shows_by_its_effect_is_named(resume, changes, texts):
+    status, output = resume("-n", "1", *USUAL, changes=changes)
+    assert (status, [text for text in texts if text not in output]) == (1, []), output
+
+
+def test_a_log_of_tensors_is_no_save(resume):
+    changes = """
+        def each_step():
+            torch.save(step, os.path.join(args.out, "losses.pt"))
+        def save():
+            torch.save(state(), f"{path}.new")
+            os.replace(f"{path}.new", path)
+    """
+    status, output = resume("-n", "1", "--kill-in-save", *USUAL, changes=changes)
+    assert (status, "whose save after 4 steps is cut short" in output) == (0, True), output
+
+
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
@@ -173,11 +240,32 @@ def test_the_users_checkpoints_are_never_touched(resume, tmp_path, code, text):
     assert contents(mine) == before
 
 
+def test_a_checkpoint_with_a_plain_name_is_removed_again(resume, tmp_path):
+    status, output = resume("-n", "1", *USUAL, changes="save = lambda: pickle.dump(state(), open('a', 'wb'))")
+    assert (status, "It wrote the checkpoint" in output) == (2, True), output
+    assert not (tmp_path / "a").exists()
+
+
+def test_files_are_put_back_when_a_signal_ends_the_command(tmp_path):
+    changes = "open('results.txt', 'w').close(); print('overwritten', flush=True); time.sleep(600)"
+    (tmp_path / "train.py").write_text(SCRIPT.format(changes=changes))
+    (tmp_path / "results.txt").write_text("mine")
+    words = [sys.executable, "-m", "everyrank", "resume", "-n", "1", *USUAL]
+    with subprocess.Popen(words, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as command:
+        assert any("overwritten" in line for line in command.stdout)
+        command.terminate()
+    assert (tmp_path / "results.txt").read_text() == "mine"
+
+
 def test_logs_and_temporary_files_are_allowed(resume, tmp_path):
     changes = """
         def save():
             print(step, file=open("log.txt", "a"))
             print(step, file=open("results.txt", "w"))
+            if not os.path.exists(".cache"):
+                os.mkdir(".cache")
+                pickle.dump(step, open(".cache/fonts", "wb"))
+            open(".cache/fonts").close()
             with tempfile.TemporaryDirectory() as folder:
                 torch.save(state(), f"{folder}/last.pt")
                 shutil.move(f"{folder}/last.pt", path)

@@ -4,6 +4,7 @@ import re
 from functools import partial
 
 import pytest
+import torch
 from support.resumable import Trainer
 
 import everyrank
@@ -35,7 +36,7 @@ MISTAKES = {
     "micro_batches": ("the data", "the batch is made of those of steps 1 and 2"),
     "shuffle": ("the data", "the batch is that of step 0"),
     "shard": ("the data", "rank 1: the batch is that of step 3 on rank 0"),
-    "hidden": ("the gradients", "No state that can be seen explains that"),
+    "hidden": ("the gradients", "Does the loss use a count"),
 }
 
 
@@ -56,6 +57,28 @@ def test_the_lost_state_is_named(mistake):
     assert fact in report, report
     assert re.search(r"saved after 3 steps by rank 0 at \S*resumable.py:\d+\n", report), report
     assert re.search(r"loaded by (rank 0|ranks 0-1) at \S*resumable.py:\d+\n", report), report
+
+
+def train_with_an_average(world, folder):
+    torch.manual_seed(0)
+    model = torch.nn.Linear(4, 2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    average = {name: weight.clone() for name, weight in model.state_dict().items()}
+    done = 0
+    if (folder / "last.pt").exists():
+        done, weights = torch.load(folder / "last.pt")
+        model.load_state_dict(weights)
+    for step in range(done, 4):
+        model(torch.ones(4)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        for name, weight in vars(model.eval())["_parameters"].items():
+            average[name].lerp_(weight.detach(), 0.1)
+        torch.save((step + 1, model.state_dict()), folder / "last.pt")
+
+
+def test_local_variables_are_seen_in_a_function_that_calls_eval_and_vars():
+    assert "average.weight is as in a run that has just begun" in failure(train_with_an_average)
 
 
 def test_a_restart_from_nothing_has_not_resumed():

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import dis
+import functools
+import itertools
 import re
 import sys
 from collections.abc import Callable, Hashable, Iterator
@@ -355,11 +358,22 @@ def syncs_allowed() -> Iterator[None]:
             torch.cuda.set_sync_debug_mode(mode)
 
 
+@functools.lru_cache(256)
+def _asks_for_locals(code: CodeType) -> bool:
+    """By `locals()` or `vars()`. Neither `vars(args)` nor a method of such a name does."""
+    if {"locals", "vars"}.isdisjoint(code.co_names):
+        return False
+    return any(
+        one.opname == "LOAD_GLOBAL" and one.argval in ("locals", "vars") and "CALL" in after.opname
+        for one, after in itertools.pairwise(dis.get_instructions(code))
+    )
+
+
 def locals_of(frame: FrameType) -> dict[str, object]:
     """A copy. Before Python 3.13 the frame keeps what it hands out, which keeps a deleted tensor alive."""
     code = frame.f_code
     # That is also the dictionary that `locals()` has returned, and asking for it again would change it.
-    if sys.version_info < (3, 13) and not {"locals", "vars", "eval", "exec"}.isdisjoint(code.co_names):
+    if sys.version_info < (3, 13) and _asks_for_locals(code):
         return {}
     variables = frame.f_locals
     copy = dict(variables)
