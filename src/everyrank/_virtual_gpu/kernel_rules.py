@@ -107,6 +107,7 @@ _RULES: dict[str, dict[str, str]] = {
         "addmm addmm_ addmv addmv_ addr addbmm addbmm_ baddbmm baddbmm_": "not beta,self",
         "_fused_sgd_": "is_first_step,momentum_buffer_list",
         "rrelu_with_noise_": "self,noise",
+        "scatter_reduce scatter_reduce_ index_reduce index_reduce_": "not include_self,self",
     },
 }
 

@@ -37,7 +37,7 @@ def launch(name: str, run: Callable[..., object], reads: Sequence[Tensor], write
 def launch_traced(
     name: str, run: Callable[..., tuple[Sequence[Tensor], Sequence[Tensor]]], tensors: Sequence[Tensor]
 ) -> None:
-    """For a kernel that shows what it touches only by running. It is never queued: the host waits instead.
+    """For a kernel that shows what it touches only by running. If it is queued, that is not checked.
 
     `run` returns the parts of its views that it has read, and those that it has written.
     """

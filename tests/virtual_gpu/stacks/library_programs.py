@@ -30,7 +30,8 @@ def test_nvml_agrees_with_torch():
     with pytest.raises(pynvml.NVMLError_InvalidArgument):
         pynvml.nvmlDeviceGetHandleByIndex(2)
     with pytest.raises(pynvml.NVMLError_NotSupported):
-        torch.cuda.temperature()
+        pynvml.nvmlDeviceGetFanSpeed(handle)
+    assert torch.cuda.temperature() == torch.cuda.power_draw() == torch.cuda.clock_rate() == 0
 
 
 def test_nvml_in_a_program_that_does_not_import_torch():

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 import triton
 import triton.language as tl
@@ -12,6 +13,8 @@ from liger_kernel.transformers import functional as liger
 from torch.testing import assert_close
 from triton.language.extra import libdevice
 from triton.language.extra.cuda.libdevice import rsqrt
+
+import everyrank
 
 FLOATS = [torch.float32, torch.bfloat16]
 
@@ -113,14 +116,17 @@ def test_libdevice_against_pythons_math(dtype):
         "acos asin asinh atan atanh ceil cos cosh erf erfc exp expm1 floor isinf isnan lgamma log log10 log1p"
     )
     for name in [*f"{unary} log2 sin sinh sqrt tan tanh trunc".split(), "atan2", "fmod", "pow", "remainder"]:
-        function, binary = getattr(libdevice, name), name in ("atan2", "fmod", "pow", "remainder")
+        function, binary = (
+            getattr(libdevice, name),
+            tl.constexpr(name in ("atan2", "fmod", "pow", "remainder")),
+        )
 
         @triton.jit
         def applied(x, y):
             return function(x, y) if binary else function(x)  # noqa: B023
 
         pairs = zip(x.tolist(), y.tolist(), strict=True)
-        expected = [getattr(math, name)(*pair[: 1 + binary]) for pair in pairs]
+        expected = [getattr(math, name)(*pair[: 1 + binary.value]) for pair in pairs]
         assert_close(mapped(applied, x, y), torch.tensor(expected, dtype=dtype), msg=name)
 
 
@@ -162,6 +168,56 @@ def test_what_a_gpu_refuses():
         copy[(1,)](x, x, 0, 8, warps=4)
     with pytest.raises(RuntimeError, match="invalid argument"):
         copy[(1, 65536)](x, x, 0, 8)
+
+
+EPSILON = 1e-5
+
+
+def test_what_tritons_compiler_refuses():
+    @triton.jit
+    def reads_a_global(x, y):
+        return x + EPSILON
+
+    @triton.jit
+    def changes_a_type_in_a_loop(x, y):
+        total = 0.0
+        for _ in range(2):
+            total += x
+        return total
+
+    @triton.jit
+    def has_float8_on_an_a100(x, y):
+        return x.to(tl.float8e4nv).to(tl.float32)
+
+    for function in (reads_a_global, changes_a_type_in_a_loop, has_float8_on_an_a100):
+        with pytest.raises(triton.CompilationError):
+            mapped(function, random(16))
+
+
+def test_a_kernel_that_is_warmed_up_and_asked_about():
+    source, target = torch.ones(8, device="cuda"), torch.zeros(8, device="cuda")
+    kernel = copy.warmup(source, target, 0, WIDTH=8, num_warps=16, grid=(1,))
+    kernel._init_handles()
+    assert (kernel.n_regs, kernel.metadata.num_warps) == (128, 16) and not target.any()
+    kernel[(1, 1, 1)](source, target, 0, 8)
+    assert target.all()
+
+
+def _behind_a_late_collective(world):
+    host, x = dist.new_group(backend="gloo"), torch.ones(8, device="cuda")
+    y = torch.zeros_like(x)
+    dist.all_reduce(x)
+    if world.rank:
+        dist.barrier(host)
+    dist.all_reduce(x)
+    copy[(1,)](x, y, 0, 8)
+    if not world.rank:
+        dist.barrier(host)
+    return y.tolist()
+
+
+def test_the_host_goes_on_while_a_kernel_waits_for_a_collective():
+    assert list(everyrank.run(_behind_a_late_collective, 2, virtual_gpus=2)) == [[4] * 8] * 2
 
 
 def test_memory_outside_the_tensors():

@@ -70,6 +70,12 @@ def what_ignores_its_input_may_get_unwritten_memory():
     assert torch.baddbmm(torch.empty_like(x), x, x, beta=0).sum().item() == 64
     assert torch.where(x > 0, x, torch.empty_like(x)).cummax(1).values.sum().item() == 16
     assert torch.add(x, x, out=torch.empty_like(x)).sum().item() == 32
+    first = _on_gpu(0)
+    assert torch.empty_like(x).index_reduce_(0, first, x, "amax", include_self=False).sum().item() == 16
+    assert (
+        torch.empty_like(x).scatter_reduce(0, first.expand_as(x), x, "sum", include_self=False).sum().item()
+        == 16
+    )
     weight = nn.Parameter(x)
     weight.grad = x.clone()
     torch.optim.SGD([weight], momentum=0.9, fused=True).step()

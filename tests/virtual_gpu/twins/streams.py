@@ -271,6 +271,7 @@ def sync_debug_mode(right):
     torch.cuda.set_sync_debug_mode("error")
     try:
         x.sum() if right else x.nonzero()
+        torch.cuda.synchronize()  # torch does not tell of this one.
     finally:
         torch.cuda.set_sync_debug_mode("default")
 

@@ -273,8 +273,8 @@ void synchronize_event(const Event* event, double seconds) {
   complete(lock, event->clock, seconds);
 }
 
+// torch's debug mode does not tell of this wait.
 void synchronize_device(c10::DeviceIndex device) {
-  tell_of_synchronization();
   Lock lock(checker().mutex);
   Clock all;
   for (auto& [key, timeline] : checker().timelines) {

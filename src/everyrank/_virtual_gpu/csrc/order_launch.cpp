@@ -38,8 +38,20 @@ void note_and_announce(Lock& lock, Access access, const Touches& touches) {
   for (const Race& race : races) announce(race);
 }
 
+// Whether another stream has work on these blocks that this one has not waited for.
+bool may_race(c10::Stream stream, const Touches& touches) {
+  Lock lock(checker().mutex);
+  const Clock& clock = timeline_of(stream).clock;
+  return std::any_of(touches.begin(), touches.end(), [&](const Touch& touch) {
+    auto* block = block_of(touch);
+    return block && std::any_of((*block)->histories.begin(), (*block)->histories.end(),
+                                [&](const History& history) { return !clock.covers(history.latest.stamp); });
+  });
+}
+
 void launch_at(c10::Stream stream, const Site& site, const std::shared_ptr<const Task>& task) {
-  if (task->trace || can_run_now(stream, task->touches)) {
+  // What a traced kernel touches is checked only if it runs now, so the host waits for it where that matters.
+  if ((task->trace && may_race(stream, task->touches)) || can_run_now(stream, task->touches)) {
     wait_for(task->touches);
     Kernel kernel(stream, task->name, site);
     if (task->trace) {
@@ -53,7 +65,10 @@ void launch_at(c10::Stream stream, const Site& site, const std::shared_ptr<const
     return task->prepare()();
   }
   Party party{task->name, false, stream.device_index(), stream.id(), site};
-  auto compute = [task, party, prepared = task->prepare()] {
+  Touches known = task->touches;
+  for (Touch& touch : known) touch.by_index |= bool(task->trace);
+  std::function<void()> traced = [task] { task->trace(); };
+  auto compute = [task, party, prepared = task->trace ? traced : task->prepare()] {
     Touches touches = task->touches;
     if (task->narrow) task->narrow(touches);
     OpenPages pages;
@@ -62,8 +77,7 @@ void launch_at(c10::Stream stream, const Site& site, const std::shared_ptr<const
     follow_unwritten(party, touches, moved);
     prepared();
   };
-  python.submit(task->name, compute,
-                [&](int64_t call) { return queue_call(call, stream, task->name, site, task->touches); });
+  python.submit(task->name, compute, [&](int64_t call) { return queue_call(call, stream, task->name, site, known); });
 }
 
 }  // namespace

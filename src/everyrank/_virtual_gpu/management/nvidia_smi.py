@@ -59,6 +59,7 @@ def _facts(hardware: VirtualHardware, index: int) -> dict[str, str]:
         "mig.mode.current": "Disabled",
         **dict.fromkeys(("memory.total", "memory.free"), str(hardware.capacity >> 20)),
         **dict.fromkeys(("memory.used", "memory.reserved", "utilization.gpu", "utilization.memory"), "0"),
+        **dict.fromkeys(("temperature.gpu", "power.draw", "clocks.sm"), "0"),
     }
 
 

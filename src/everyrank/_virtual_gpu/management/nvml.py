@@ -95,6 +95,15 @@ class _Library:
     def DeviceGetUtilizationRates(self, handle: Any, rates: Any) -> None:
         rates.gpu = rates.memory = 0
 
+    def DeviceGetPowerUsage(self, handle: Any, *arguments: Any) -> None:
+        """Nothing is measured, and a logger should go on all the same."""
+        arguments[-1].value = 0
+
+    DeviceGetTemperature = DeviceGetTotalEnergyConsumption = DeviceGetClockInfo = DeviceGetPowerUsage
+
+    def DeviceGetTemperatureV(self, handle: Any, reading: Any) -> None:
+        reading.temperature = 0
+
     def DeviceGetComputeRunningProcesses(self, handle: Any, count: Any, processes: Any) -> None:
         count.value = 0
 

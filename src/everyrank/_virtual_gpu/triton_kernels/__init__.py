@@ -10,6 +10,7 @@ import math
 from typing import Any
 
 import torch
+from torch.torch_version import TorchVersion
 
 from everyrank._core.system.patching import replace, when_imported, wrap
 
@@ -23,12 +24,22 @@ def install() -> None:
 
 def _around_run(plain: Any) -> Any:
     @torch._disable_dynamo
-    def run(kernel: Any, *arguments: Any, grid: Any, warmup: bool, **keywords: Any) -> _NotCompiled:
-        from everyrank._virtual_gpu.triton_kernels import launching
+    def run(kernel: Any, *arguments: Any, grid: Any, warmup: bool, **keywords: Any) -> Any:
+        import triton
 
+        if TorchVersion(triton.__version__) < "3.4":
+            raise NotImplementedError(
+                f"A virtual GPU needs Triton 3.4 or later to run {kernel.__name__}, not {triton.__version__}."
+            )
+        from everyrank._virtual_gpu.triton_kernels import front_end, launching
+
+        # Triton chooses its compiler as it makes a device's cache.
+        kernel.device_caches[torch.cuda.current_device()]
+        kernel.compile = front_end.CheckedKernel
+        checked = plain(kernel, *arguments, grid=grid, warmup=True, **keywords)
         if not warmup:
             launching.launch(kernel, grid, arguments, keywords)
-        return _NotCompiled(kernel.__name__)
+        return checked
 
     return run
 
@@ -73,16 +84,6 @@ def _tuning(plain: Any) -> Any:
         return configs[:1]
 
     return prune_configs
-
-
-class _NotCompiled:
-    def __init__(self, name: str):
-        self.name = name
-
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(
-            f"A virtual GPU interprets the Triton kernel {self.name}, which so has no {name}."
-        )
 
 
 class _Driver:

@@ -24,7 +24,7 @@ from everyrank._virtual_gpu.triton_kernels.builder import Builder
 from everyrank._virtual_gpu.triton_kernels.footprint import Footprint
 
 _LARGEST_GRID = (2**31 - 1, 65535, 65535)
-_lock = threading.Lock()
+lock = threading.Lock()
 """The interpreter's state is global, and each device has a thread for its backward passes."""
 
 _builder = Builder()
@@ -33,16 +33,8 @@ _backend = functools.cache(make_backend)
 
 def launch(kernel: Any, grid: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
     name = f"the Triton kernel {kernel.__name__}"
-    if not hasattr(interpreter, "interpreter_semantic"):
-        raise NotImplementedError(
-            f"A virtual GPU needs Triton 3.4 or later to run {name}, and this is {triton.__version__}."
-        )
-    for hook in kernel.pre_run_hooks:
-        hook(*arguments, **keywords)
     backend = _backend(triton.runtime.driver.active.get_current_target())
     options = backend.parse_options(dict(keywords))
-    for unknown in keywords.keys() - {*kernel.arg_names, *vars(options)}:
-        raise KeyError(f"Keyword argument {unknown} was specified but unrecognised")
     bound = kernel.signature.bind(*arguments, **{k: v for k, v in keywords.items() if k in kernel.arg_names})
     bound.apply_defaults()
     sizes = [int(size) for size in (*(grid(dict(bound.arguments)) if callable(grid) else grid), 1, 1)[:3]]
@@ -93,7 +85,7 @@ def _value(parameter: Any, value: Any) -> Any:
 @contextmanager
 def _interpreting() -> Iterator[None]:
     with (
-        _lock,
+        lock,
         torch._C._DisableTorchDispatch(),
         torch._C.DisableTorchFunction(),
         np.errstate(all="ignore"),
