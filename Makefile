@@ -32,6 +32,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/overhead.py calls
 	$(BIN)/python benchmarks/advice.py
 	$(BIN)/python benchmarks/virtual_gpus.py
+	$(BIN)/python benchmarks/virtual_steps.py
 	$(BIN)/python benchmarks/parity.py 256 1024
 	$(BIN)/python benchmarks/scaling.py 64 512
 
