@@ -42,7 +42,7 @@ def pytest(*arguments, plugin=True, folder=HERE, **variables):
     }
     began = time.perf_counter()
     done = subprocess.run(
-        [*command, *(["-p", "everyrank"] * plugin), *arguments],
+        [*command, *(["-p", "everyrank"] if plugin else []), *arguments],
         cwd=folder,
         env=environment | variables,
         capture_output=True,

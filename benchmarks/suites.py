@@ -46,7 +46,9 @@ def pytest(options, label, *, fast, sample=0, only=None):
     path = filter(None, (os.environ.get("PYTHONPATH"), str(Path(__file__).resolve().parent / "foreign")))
     loopback = {name: "lo" for name in ("GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME") if sys.platform == "linux"}
     command = [sys.executable, "-m", "pytest", "-p", "recorder", f"--recorder-orders={orders}"]
-    command += ["-p", "no:cacheprovider", "-p", "no:randomly", *["--ranks-fast-spawn"] * fast]
+    command += ["-p", "no:cacheprovider", "-p", "no:randomly"]
+    if fast:
+        command.append("--ranks-fast-spawn")
     began = time.perf_counter()
     with log.open("w") as written:
         status = subprocess.call(

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 from everyrank._core.compat import declarations
 from everyrank._core.model.engines import ENGINES
 from everyrank._core.model.errors import UsageError, WorldError, WorldSkipped
+from everyrank._core.model.names import counted
 from everyrank._core.model.options import At
 from everyrank._core.model.spec import WorldSpec
 from everyrank._front.api.run import run
@@ -221,7 +222,7 @@ def _shared(timeout: float) -> Check:
 
 
 def _try(timeout: float, size: int = 2, **keywords: Any) -> Check:
-    what = f"all_reduce on {size} rank{'s' * (size > 1)}"
+    what = f"all_reduce on {counted(size, 'rank')}"
     began = time.monotonic()
     try:
         sums = run(_all_reduce, size, timeout=timeout, **keywords)

@@ -60,8 +60,10 @@ class Recipe:
         arguments = ["-s", "-qq", f"--rootdir={config.rootpath}", f"--assert={option.assertmode}"]
         arguments += ["-c", str(config.inipath or os.devnull), f"--import-mode={option.importmode}"]
         arguments.append(f"--confcutdir={option.confcutdir or config.known_args_namespace.confcutdir}")
-        arguments += ["--noconftest"] * option.noconftest
-        arguments += ["--disable-plugin-autoload"] * getattr(option, "disable_plugin_autoload", False)
+        if option.noconftest:
+            arguments.append("--noconftest")
+        if getattr(option, "disable_plugin_autoload", False):
+            arguments.append("--disable-plugin-autoload")
         by_name = [plugin for plugin in config.invocation_params.plugins or () if isinstance(plugin, str)]
         for name in (*by_name, *(option.plugins or ())):
             arguments += ["-p", name]

@@ -354,8 +354,10 @@ def _name(ops: Iterable[Op]) -> str:
 
 
 def _matched_before(meeting: Meeting) -> str:
-    if meeting.index < 2:
-        return "The call before it matched. " * meeting.index
+    if meeting.index == 0:
+        return ""
+    if meeting.index == 1:
+        return "The call before it matched. "
     return f"The {meeting.index} calls before it matched. "
 
 
