@@ -43,6 +43,7 @@ LOOKING = [
     "code = call(command)",
     "assert run(command).returncode < 9",
     "assert run(command, stderr=PIPE).stderr == b''",
+    "assert run(command, stdout=PIPE, stderr=subprocess.STDOUT).stdout == b''",
     "code, _ = subprocess.getstatusoutput(command)",
     *(
         f"with contextlib.suppress(CalledProcessError): {call}"

@@ -11,6 +11,7 @@ import sys
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from multiprocessing.process import BaseProcess
 from types import FrameType
 from typing import Any
@@ -28,8 +29,11 @@ class StatusWatcher:
     def __init__(self, looked_at: Callable[[int], None]) -> None:
         """`looked_at` gets the id of the process that failed."""
         self._looked_at = looked_at
-        self._failed_runs: deque[tuple[object, int]] = deque(maxlen=_MOST_RUNS)
-        """The arguments and the id of each, since the result of `subprocess.run` has only the former."""
+        self._failed_runs: deque[tuple[object, int, bool]] = deque(maxlen=_MOST_RUNS)
+        """The arguments and the id of each, since the result of `subprocess.run` has only the former.
+
+        And whether its errors went to its standard output.
+        """
 
     def install(self) -> Callable[[], None]:
         undo = ExitStack()
@@ -37,6 +41,7 @@ class StatusWatcher:
             (subprocess.Popen, "returncode", self._popen_read),
             (subprocess.CompletedProcess, "returncode", self._result_read),
             (subprocess.CompletedProcess, "stderr", self._result_read),
+            (subprocess.CompletedProcess, "stdout", partial(self._result_read, if_merged=True)),
         ):
             undo.callback(patching.replace(owner, name, _watched_attribute(name, on_read)))
         for kind, name in ((BaseProcess, "exitcode"), (asyncio.subprocess.Process, "returncode")):
@@ -51,21 +56,25 @@ class StatusWatcher:
     def _popen_read(self, popen: subprocess.Popen[Any], frame: FrameType) -> None:
         if not vars(popen)["returncode"]:
             return
-        entry = "returncode"
+        entry, merged = "returncode", False
         while frame.f_globals is vars(subprocess) and frame.f_back is not None:
             entry = frame.f_code.co_name
             if entry in _RAISE_ON_FAILURE or (entry == "run" and frame.f_locals["check"]):
                 self._looked_at(popen.pid)
+            if entry == "run":
+                merged = frame.f_locals["kwargs"].get("stderr") == subprocess.STDOUT
             frame = frame.f_back
         if entry == "run":
-            self._failed_runs.append((popen.args, popen.pid))
+            self._failed_runs.append((popen.args, popen.pid, merged))
         elif entry in _RETURN_THE_STATUS and _is_used(entry, frame):
             self._looked_at(popen.pid)
 
-    def _result_read(self, result: subprocess.CompletedProcess[Any], frame: FrameType) -> None:
+    def _result_read(
+        self, result: subprocess.CompletedProcess[Any], frame: FrameType, if_merged: bool = False
+    ) -> None:
         if vars(result).get("returncode"):
-            for arguments, pid in list(self._failed_runs):
-                if arguments is result.args:
+            for arguments, pid, merged in list(self._failed_runs):
+                if arguments is result.args and (merged or not if_merged):
                     self._looked_at(pid)
 
     def _watched_property(self, original: property, name: str) -> property:
