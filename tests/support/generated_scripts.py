@@ -27,6 +27,17 @@ LIBRARIES = {
     "draws": "import random\nrandom.random()",
     "logs": "import logging\nlogging.basicConfig(format='configured %(message)s')",
     "writes": "open('made.txt', 'a').write('once')",
+    "borrows": "import platform\ndef ask(): return platform.system()\nVALUE = ask()",
+    "flagged": "FLAG = False",
+    "obeys": "from flagged import FLAG as VALUE",
+    "curious": "VALUE = 'sets' in sys.modules, sys.modules.get('helper') is None",
+    "core": "VALUE = {}, [], set()\nKINDS, ORDER, SEEN = VALUE\nclass Base:\n    children = {}",
+    "plugin": "import core\nclass Kind:\n    __repr__ = lambda _: 'a kind'\n"
+    "core.KINDS['kind'] = core.Base.children['kind'] = Kind\ncore.ORDER.append(Kind()); core.SEEN.add(Kind)",
+    "chatty": "import logging\nLOG, OUT = logging.getLogger('chatty'), sys.stdout\nLOG.setLevel('INFO')\n"
+    "LOG.addHandler(logging.StreamHandler())",
+    "deepens": "sys.setrecursionlimit(5000)",
+    "holds": "FILE = os.open(os.environ['SITE'] + '/flagged.py', 0)\ndef read(): return os.read(FILE, 6)",
     "parted/__init__": "def __getattr__(name):\n    if name != 'thing': raise AttributeError(name)\n"
     "    global thing\n    from parted.lazy import thing\n    return thing",
     "parted/lazy": "def thing(): pass",
@@ -49,6 +60,12 @@ DEEDS = [
     "sys.modules.pop('parted', None)",
     "sys.argv.append('--more')",
     "import warnings; warnings.simplefilter('error')",
+    "import platform; platform.system = lambda: 'Plan 9'",
+    "from unittest import mock; mock.patch('platform.system', return_value='Mock').start()",
+    'show(\'setattr(__import__("flagged"), "FLAG", True)\')',
+    "class Hook:\n    def find_spec(self, name, *_):\n"
+    "        if name in ('reads', 'sets'): raise ImportError(name)\n"
+    "sys.meta_path.insert(0, Hook())",
 ]
 LOOKS = [
     f"[name for name in {[*NAMES, 'torch', 'numpy', 'xml.dom']} if name in sys.modules]",
@@ -57,6 +74,10 @@ LOOKS = [
     "__import__('parted').part.__name__",
     "sys.modules[__import__('parted').thing.__module__].__name__",
     "__import__('inner').__name__",
+    "sys.getrecursionlimit()",
+    "__import__('core').Base.children",
+    "__import__('logging').getLogger('chatty').level",
+    "__import__('holds').read()",
     "__import__('xml').dom.__name__",
     "__import__('warnings').warn('quiet')",
     "__import__('logging').warning('logged')",
@@ -76,6 +97,35 @@ WITH_TORCH = [
     "handlers = logging.getLogger('torch').handlers\n"
     "print(torch.get_num_threads(), [handler.stream is sys.stderr for handler in handlers])",
     "sys.path.insert(0, 'vendor')\nimport sympy",
+    "import torch\ndef safe(): return 'DTensor' in str(torch.serialization.get_safe_globals())\n"
+    "print(safe(), 'FAKE' in torch.distributed.Backend._plugins)\n"
+    "import torch.distributed.tensor\nprint(safe())",
+]
+# Each changes what the library's import gives.
+PAIRS = [
+    ("import platform; platform.system = lambda: 'Plan 9'", "borrows"),
+    ("from unittest import mock; mock.patch('platform.system', return_value='Mock').start()", "borrows"),
+    ("import flagged; flagged.FLAG = True", "obeys"),
+    ("import helper", "curious"),
+    (DEEDS[-1], "chained"),
+    ("pass", "core"),
+    (
+        "import logging.config; logging.config.dictConfig({'version': 1})\n"
+        "import chatty; chatty.LOG.info('on')",
+        "chatty",
+    ),
+    ("import plugin", "core"),
+    (
+        "import logging; logging.getLogger('chatty').setLevel('ERROR')\n"
+        "sys.stdout = sys.stderr = open('log.txt', 'w')\n"
+        "import chatty; chatty.LOG.info('logged'); print('printed', file=chatty.OUT)",
+        "chatty",
+    ),
+    (
+        "import builtins\nplain = builtins.__import__\n"
+        "builtins.__import__ = lambda name, *more: plain('missing' if name == 'platform' else name, *more)",
+        "borrows",
+    ),
 ]
 _BEGINNING = """import os, sys
 def show(text):
@@ -95,6 +145,7 @@ def scripts(seed, count):
     """The first few import everything, from which a server learns."""
     draw = random.Random(seed)
     bodies = ["\n".join(f"import {name}" for name in NAMES)] * 2
+    bodies += [f"{deed}\nshow({f'use({name!r})'!r})" for deed, name in PAIRS]
     for _ in range(count):
         lines = [f"show({f'use({name!r})'!r})" for name in draw.sample(NAMES[1:], 5)]
         lines += [f"show({look!r})" for look in draw.sample(LOOKS, 4)] + draw.sample(DEEDS, draw.randrange(4))

@@ -34,11 +34,11 @@ def reads_of(tmp_path, monkeypatch):
         SimpleNamespace(_getframe=sys._getframe, modules=(modules := {"watched": None, "library": None})),
     )
 
-    def reads_of(source, library=LIBRARY, names=RANK_VARIABLES):
+    def reads_of(source, library=LIBRARY):
         (tmp_path / "watched.py").write_text("import copy, os, library\n" + textwrap.dedent(source))
         (installed / "library.py").write_text(textwrap.dedent(library))
         importlib.invalidate_caches()
-        with closing(Watcher(names)) as watcher:
+        with closing(Watcher(RANK_VARIABLES)) as watcher:
             for name in ("library", "watched"):
                 spec = importlib.util.find_spec(name)
                 modules[name] = importlib.util.module_from_spec(spec)
@@ -64,7 +64,7 @@ def reads_of(tmp_path, monkeypatch):
 )
 def test_a_copy_counts_as_a_read_of_the_names_that_the_code_has(reads_of, taking):
     source = f"ENV = {taking}\ndef rank():\n    return ENV.get('LOCAL_RANK')"
-    assert reads_of(source) == [Read("watched", "LOCAL_RANK", None, inferred=True)]
+    assert reads_of(source) == [Read("watched", "LOCAL_RANK", inferred=True)]
     assert type(os.environ) is type(os.environb) is os._Environ
 
 
@@ -73,7 +73,7 @@ def test_a_copy_counts_as_a_read_of_the_names_that_the_code_has(reads_of, taking
     ["os.getenv('RANK')", "'RANK' in os.environ", "os.getenvb(b'RANK')", "os.path.expandvars('$RANK')"],
 )
 def test_direct_reads(reads_of, source):
-    assert reads_of(source) == [Read("watched", "RANK", None)]
+    assert reads_of(source) == [Read("watched", "RANK")]
 
 
 @pytest.mark.parametrize(
@@ -94,20 +94,14 @@ def test_what_depends_on_no_rank(reads_of, source):
 
 def test_a_library_that_reads_its_own_copy(reads_of):
     found = reads_of("", LIBRARY + "    SIZE = KEPT.get('WORLD_SIZE')")
-    assert found == [Read("library", "WORLD_SIZE", None, inferred=True)]
+    assert found == [Read("library", "WORLD_SIZE", inferred=True)]
 
 
 def test_a_library_that_fills_the_fields_of_a_class(reads_of):
     found = reads_of("class Settings:\n    local_rank: int = 0\nVALUES = library.settings()")
-    assert found == [Read("watched", "LOCAL_RANK", None, inferred=True, plain=False)]
+    assert found == [Read("watched", "LOCAL_RANK", inferred=True, plain=False)]
 
 
 def test_a_name_that_is_only_mentioned_is_no_plain_read(reads_of):
     found = reads_of("NAMES = [name for name in os.environ if 'RANK' in name]")
-    assert found == [Read("watched", "RANK", None, inferred=True, plain=False)]
-
-
-def test_without_names_every_read_is_noted_with_its_value(reads_of, monkeypatch):
-    monkeypatch.setenv("FLAVOUR", "salty")
-    found = reads_of("os.environ.pop('FLAVOUR')", library="", names=None)
-    assert found == [Read("watched", "FLAVOUR", "salty")]
+    assert found == [Read("watched", "RANK", inferred=True, plain=False)]

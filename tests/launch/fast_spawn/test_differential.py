@@ -40,6 +40,10 @@ def test_a_fork_gives_what_a_new_process_gives(forked, number, tmp_path):
     assert results[number][0] == real, SCRIPTS[number]
 
 
+def test_a_server_writes_no_file_for_a_library(forked):
+    assert not list(forked[0].glob("made.txt"))
+
+
 def test_most_were_forked_and_found_their_libraries_preloaded(forked):
     _, output, results = forked
     fast, slow = map(int, re.search(r"(\d+) tests forked their processes, (\d+) really", output).groups())

@@ -34,10 +34,10 @@ def test_processes_that_really_spawned_are_still_followed(run):
     assert not [name for name, case in run.cases.items() if "everyrank" in case.properties]
 
 
-def test_libraries_are_preloaded_once_a_process_has_named_them(run):
+def test_libraries_are_preloaded_from_the_first_test_on(run):
     cases = [case for name, case in run.cases.items() if name.startswith("test_libraries")]
     # A library that reads the variable is left out once that has been seen to vary.
-    assert [case.properties["preloaded"] == "True" for case in cases] == [0, 1, 1, 0, 1, 1]
+    assert [case.properties["preloaded"] == "True" for case in cases] == [1, 1, 1, 0, 1, 1]
 
 
 def test_the_summary_names_the_users_slow_module(run):

@@ -28,6 +28,7 @@ import copier""",
 }
 # It is begun a second time, and must then have a new folder.
 SETS = "(tmp_path / 'made').mkdir(); monkeypatch.setenv('FLAVOUR', 'sour')"
+AS_CYTHON = "import sys; sys.modules.setdefault('runtime', type(sys)('runtime'))"
 HEAD = "import os, pytest\npytestmark = pytest.mark.ranks(1)\n"
 LOOKS = """import sys, torch
 def test_looks():
@@ -58,6 +59,8 @@ def run(tmp_path_factory):
     (folder / "site-packages" / "outer.py").write_text(
         "import reads_rank, sound\nIMPORTED_BY = sound.IMPORTED_BY"
     )
+    (folder / "site-packages" / "tabled.py").write_text(SLOW + "import torch\nTABLE = torch.zeros(1)")
+    (folder / "site-packages" / "compiled.py").write_text(SLOW + AS_CYTHON)
     checks = (
         "    assert os.environ['SET_ON_IMPORT'] == 'yes' and module.FLAVOUR == os.environ.get('FLAVOUR')\n"
     )
@@ -76,6 +79,14 @@ def run(tmp_path_factory):
         test_e_looks=HEAD + LOOKS,
         test_f_helper=HEAD + "import helper\ndef test_helper(): helper.sweeten()",
         test_i_what_a_refused_library_needs=HEAD + imports("outer", [False, True], name="outer"),
+        test_j_dtype=HEAD
+        + "import torch"
+        + imports("tabled", [False, True], name="tabled")
+        + imports("tabled", [False], name="wide", more="torch.set_default_dtype(torch.float64)")
+        + "    assert module.TABLE.dtype == torch.float64",
+        test_k_compiled=HEAD
+        + imports("compiled", [False], name="compiled")
+        + imports("compiled", [True], name="after_another", more=AS_CYTHON),
         test_g_own=HEAD + imports("own", [False, False], name="own"),
         **{
             f"test_h_{name}": HEAD + imports(name, [False, False], name=name)
@@ -89,7 +100,7 @@ def run(tmp_path_factory):
 
 
 def test_each_test_gets_what_it_would_have_imported_itself(run):
-    run.expect_all_passed(21)
+    run.expect_all_passed(26)
 
 
 @pytest.mark.parametrize(

@@ -172,6 +172,11 @@ def test_what_does_not_cost_the_fast_path(tmp_path):
         assert forked() and torch.get_num_threads() == 2
         torch.rand(1000, 1000).softmax(1)
 
+    @pytest.mark.ranks(env={"TORCH_DISTRIBUTED_DEBUG": "DETAIL"})
+    def test_debug_level(world):
+        assert forked() and torch.distributed.get_debug_level().name == "DETAIL"
+        torch.distributed.barrier()
+
     def test_preloaded(world):
         import sys
         assert forked() and sys.modules["heavy"].PID != os.getpid()
@@ -179,7 +184,7 @@ def test_what_does_not_cost_the_fast_path(tmp_path):
     project = Project(tmp_path, reader=READER, heavy="import os\nPID = os.getpid()", test_it=HEAD + tests)
     project.configure("ranks_allow_import_reads = reader\nranks_preload = heavy\n")
     run = project.pytest()
-    run.expect_all_passed(2)
+    run.expect_all_passed(3)
     assert "spawn" not in run.output
 
 

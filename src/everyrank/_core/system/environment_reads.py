@@ -31,7 +31,6 @@ class Read(NamedTuple):
     module: str
     """The one whose import led to it. Outside an import, the one that asked."""
     name: str
-    value: str | None
     inferred: bool = False
     """The module took a copy, whose use cannot be watched, and code that can reach the copy has the name."""
     plain: bool = True
@@ -47,11 +46,10 @@ class _Copy(NamedTuple):
 class Watcher:
     """Watches `os.environ` until it is closed."""
 
-    def __init__(self, names: Collection[str] | None = None) -> None:
-        """With `names`, it notes only the reads of those, and only where the reader could keep the value."""
-        self._names = names
+    def __init__(self, names: Collection[str]) -> None:
+        """It notes the reads of `names`, where the reader could keep the value."""
         self._reads: dict[Read, None] = {}
-        self._copies: dict[_Copy, dict[str, str]] = {}
+        self._copies: dict[_Copy, None] = {}
         self._found: dict[tuple[str, str], set[str]] = {}
         self._inferred: tuple[object, list[Read]] = None, []
         self._watched = [os.environ, *([os.environb] if os.supports_bytes_environ else [])]
@@ -60,13 +58,9 @@ class Watcher:
 
         class Watched(plain):  # type: ignore[misc,valid-type]
             def __getitem__(self, name: Any) -> Any:
-                value = None
-                try:
-                    value = super().__getitem__(name)
-                    return value
-                finally:
-                    if isinstance(name, str | bytes) and (names is None or os.fsdecode(name) in names):
-                        note_read(os.fsdecode(name), None if value is None else os.fsdecode(value))
+                if isinstance(name, str | bytes) and os.fsdecode(name) in names:
+                    note_read(os.fsdecode(name))
+                return super().__getitem__(name)
 
             def __iter__(self) -> Any:
                 note_copy()
@@ -92,37 +86,34 @@ class Watcher:
             self._inferred = state, list(dict.fromkeys(self._infer()))
         return [*self._reads, *self._inferred[1]]
 
-    def _note_read(self, name: str, value: str | None) -> None:
+    def _note_read(self, name: str) -> None:
         methods, module, _ = _caller()
         # A copy asks for nothing in particular, and a default address is overridden anyway.
-        idle = {"__iter__", "copy"}
-        if self._names is not None:
-            idle |= {"pop", "setdefault"} if name.startswith("MASTER_") else {"pop"}
-        if name != "PYTEST_CURRENT_TEST" and idle.isdisjoint(methods):
-            self._reads[Read(module, name, value)] = None
+        idle = {"__iter__", "copy", "pop"}
+        if name.startswith("MASTER_"):
+            idle.add("setdefault")
+        if idle.isdisjoint(methods):
+            self._reads[Read(module, name)] = None
 
     def _note_copy(self) -> None:
         _, module, files = _caller()
-        stored: Any = self._watched[0]
-        values = {name: stored._data.get(stored.encodekey(name)) for name in RANK_VARIABLES}
-        held = {name: os.fsdecode(value) for name, value in values.items() if value is not None}
-        self._copies.setdefault(_Copy(module, files), held)
+        self._copies[_Copy(module, files)] = None
 
     def _infer(self) -> Iterator[Read]:
         """Only a library can read the copy that it makes for itself. The whole project can read any other."""
         loaded = (file_of(module) for module in list(sys.modules.values()))
-        project = [file for file in loaded if file and _is_projects(file)]
-        for copy, values in list(self._copies.items()):
-            files = {*copy.files, *(project if any(map(_is_projects, copy.files)) else ())}
-            by_library = not any(map(_is_projects, copy.files[:1]))
+        project = [file for file in loaded if file and is_projects(file)]
+        for copy in list(self._copies):
+            files = {*copy.files, *(project if any(map(is_projects, copy.files)) else ())}
+            by_library = not any(map(is_projects, copy.files[:1]))
             names = {name for file in files for name in self._names_in(file, _SPELLED)}
             if by_library:
                 names.update(
-                    name for file in files if _is_projects(file) for name in self._names_in(file, _FIELD)
+                    name for file in files if is_projects(file) for name in self._names_in(file, _FIELD)
                 )
             plain = {name for file in copy.files for name in self._names_in(file, _LOOKED_UP)}
             for name in sorted(names):
-                yield Read(copy.module, name, values.get(name), inferred=True, plain=name in plain)
+                yield Read(copy.module, name, inferred=True, plain=name in plain)
 
     def _names_in(self, file: str, pattern: str) -> set[str]:
         if (file, pattern) not in self._found:
@@ -157,7 +148,7 @@ def _module(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__", ""))
 
 
-def _is_projects(file: str) -> bool:
+def is_projects(file: str) -> bool:
     return not is_installed(file) and not file.startswith((PACKAGE, "<"))
 
 

@@ -7,6 +7,7 @@ cannot use what it has not imported, and never silently gets a module that it wo
 from __future__ import annotations
 
 import _imp
+import builtins
 import os
 import sys
 from collections import ChainMap
@@ -14,10 +15,17 @@ from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import import_module
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from everyrank._core.system import patching
-from everyrank._core.system.environment_reads import is_installed, namespace, unwatched_copy
+from everyrank._core.system.environment_reads import (
+    file_of,
+    is_installed,
+    is_projects,
+    namespace,
+    unwatched_copy,
+)
 
 ABSENT: Any = object()
 bootstrap: Any = import_module("importlib._bootstrap")
@@ -31,9 +39,21 @@ class Stale(NamedTuple):
 class Situation:
     """What the conditions of one import all ask about."""
 
-    def __init__(self, environment: dict[str, str]) -> None:
+    def __init__(self, environment: dict[str, str], wanted: Collection[Bundle] = ()) -> None:
         self.environment = environment
+        self.in_sight = set(sys.modules)
+        """The modules that the program had before this import."""
+        self.finders = [one for one in sys.meta_path if one not in _finders and is_programs(one)]
+        """Import hooks that the program has added."""
+        self._wanted = wanted
         self._names: dict[tuple[str, ...], set[str]] = {}
+
+    def renew(self) -> None:
+        """After an import's effects, which may have set variables or changed the path."""
+        self.environment, self._names = unwatched_copy(), {}
+
+    def brings(self, name: str) -> bool:
+        return bundles.get(name) in self._wanted
 
     def unsettled_names(self, then: tuple[str, ...]) -> set[str]:
         """The modules that may lie elsewhere than they did when sys.path was `then`."""
@@ -58,7 +78,13 @@ class Patch(NamedTuple):
     old: object
     new: object
 
-    def swap(self, expected: object, value: object) -> None:
+    def make(self) -> None:
+        self._swap(self.old, self.new)
+
+    def take_back(self) -> None:
+        self._swap(self.new, self.old)
+
+    def _swap(self, expected: object, value: object) -> None:
         names = namespace(self.owner)
         if names.get(self.name, ABSENT) is not expected:
             return
@@ -69,6 +95,33 @@ class Patch(NamedTuple):
                 base.__delattr__(self.owner, self.name)
             else:
                 base.__setattr__(self.owner, self.name, value)
+
+
+class Entry(NamedTuple):
+    """What an import has added to a registry: a dict, set or list of another module's, or of its class."""
+
+    owner: Any
+    name: str
+    key: Any
+    value: object
+
+    def make(self) -> None:
+        match namespace(self.owner).get(self.name):
+            case dict() as registry:
+                registry[self.key] = self.value
+            case set() as registry:
+                registry.add(self.value)
+            case list() as registry:
+                registry.insert(self.key, self.value)
+
+    def take_back(self) -> None:
+        match namespace(self.owner).get(self.name):
+            case dict() as registry:
+                registry.pop(self.key, None)
+            case set() as registry:
+                registry.discard(self.value)
+            case list() as registry:
+                registry[:] = [one for one in registry if one is not self.value]
 
 
 @dataclass(eq=False, slots=True)
@@ -84,17 +137,41 @@ class Bundle:
     failed: list[str] = field(default_factory=list)
     needs: set[Bundle] = field(default_factory=set)
     conditions: list[Condition] = field(default_factory=list)
-    patches: list[Patch] = field(default_factory=list)
+    patches: list[Patch | Entry] = field(default_factory=list)
     effects: list[Callable[[], object]] = field(default_factory=list)
     hidden: bool = False
 
     def objection(self, now: Situation) -> str | None:
-        if present := sys.modules.keys() & [*self.modules, *self.failed]:
-            return f"the program has put another {min(present)} in sys.modules"
+        for name in sorted(sys.modules.keys() & [*self.modules, *self.failed]):
+            # One with no spec was never imported: any of Cython's extensions adds `cython_runtime`.
+            if name in self.failed or namespace(self.modules[name]).get("__spec__", ABSENT) is not None:
+                return f"the program has put another {name} in sys.modules"
+        if builtins.__import__ is not _import and is_programs(builtins.__import__):
+            return "the program has replaced __import__"
+        for finder in now.finders:
+            for name in (*self.modules, *self.failed):
+                if _claims(finder, name):
+                    return f"an import hook of the program's takes {name}"
         for other in self.needs:
             if not other.hidden and sys.modules.get(other.name) is not other.modules.get(other.name):
                 return f"the program has taken {other.name} out of sys.modules"
         return next(filter(None, (condition(now) for condition in self.conditions)), None)
+
+
+def is_programs(thing: Any) -> bool:
+    """Whether it is a mock, or a function, a class or an object that the user's own code has defined."""
+    if type(thing) is FunctionType:
+        return is_projects(thing.__code__.co_filename)
+    home = (thing if issubclass(type(thing), type) else type(thing)).__module__
+    file = file_of(sys.modules.get(home))
+    return home == "unittest.mock" or (file is not None and is_projects(file))
+
+
+def _claims(finder: Any, name: str) -> bool:
+    try:
+        return finder.find_spec(name, namespace(peek(name.rpartition(".")[0])).get("__path__")) is not None
+    except Exception:
+        return True
 
 
 def accept(stale: Stale) -> None:
@@ -105,6 +182,9 @@ bundles: dict[str, Bundle] = {}
 revealed: list[Bundle] = []
 on_stale: Callable[[Stale], object] = accept
 """If it returns, the program gets the module all the same."""
+_finders: list[object] = []
+_import: object = None
+"""The hooks with which the hidden modules were imported."""
 
 
 def holds(name: str) -> bool:
@@ -117,12 +197,14 @@ def peek(name: str) -> Any:
 
 
 def hide(some: Iterable[Bundle]) -> None:
+    global _import
+    _finders[:], _import = sys.meta_path, builtins.__import__
     for bundle in sorted(some, key=lambda bundle: -bundle.order):
         bundle.hidden = True
         for name in bundle.modules:
             sys.modules.pop(name, None)
         for patch in bundle.patches:
-            patch.swap(patch.new, patch.old)
+            patch.take_back()
     bootstrap._ModuleLockManager = ImportLock
 
 
@@ -137,7 +219,7 @@ def with_needs(first: Bundle) -> list[Bundle]:
 
 
 def reveal(wanted: Collection[Bundle]) -> None:
-    now, reason = Situation(unwatched_copy()), None
+    now, reason = Situation(unwatched_copy(), wanted), None
     # Python's own lock, which a fork leaves in order.
     _imp.acquire_lock()
     try:
@@ -151,11 +233,11 @@ def reveal(wanted: Collection[Bundle]) -> None:
             revealed.append(bundle)
             sys.modules.update(bundle.modules)
             for patch in bundle.patches:
-                patch.swap(patch.old, patch.new)
+                patch.make()
             for effect in bundle.effects:
                 effect()
             if bundle.effects:
-                now = Situation(unwatched_copy())
+                now.renew()
     finally:
         _imp.release_lock()
     patching.announce(ChainMap(*(bundle.modules for bundle in wanted)))

@@ -5,14 +5,18 @@ The user's own modules are never preloaded unless named: what they do on import 
 
 from __future__ import annotations
 
+import ast
 import os
+import re
 import sys
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from importlib.machinery import PathFinder
+from itertools import accumulate
 
 from everyrank._core.system import hidden_modules, patching
 from everyrank._core.system.environment_reads import file_of, is_installed, unwatched_copy
@@ -97,6 +101,28 @@ def recording(report: Callable[[ImportLog], object], least_seconds: float = 0.0)
     if sum(seconds.values()) >= least_seconds:
         own = {name: spent for name, spent in seconds.items() if name is not None}
         report(ImportLog(tuple(steps), seconds[None], own))
+
+
+def opening_imports(source: bytes, path: list[str]) -> Iterator[str]:
+    """The libraries that a program imports before it does anything else, so that nothing can affect them."""
+    head = re.split(rb"(?m)^(?:def |class |if |@)", source, maxsplit=1)[0]
+    with suppress(SyntaxError, ValueError):
+        for statement in ast.parse(head).body:
+            match statement:
+                case ast.Expr(ast.Constant()):
+                    names = []
+                case ast.Import(aliases):
+                    names = [alias.name for alias in aliases]
+                case ast.ImportFrom(str(name), level=0):
+                    names = [name]
+                case _:
+                    return
+            for name in names:
+                if (package := name.partition(".")[0]) not in sys.stdlib_module_names:
+                    file = getattr(PathFinder.find_spec(package, path), "origin", None)
+                    if not file or not is_installed(file) or _is_test(name):
+                        return
+                    yield from accumulate(name.split("."), "{}.{}".format)
 
 
 def slow_modules(own_seconds: Iterable[Mapping[str, float]]) -> dict[str, float]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from everyrank._core.model.variables import RANK_VARIABLES
+from everyrank._core.system.import_log import Step, opening_imports
 from everyrank._launch.fast_spawn import proxy
 
 _LAUNCHERS = frozenset(
@@ -97,6 +98,11 @@ class PythonCommand:
     def kind(self) -> Hashable:
         """Commands of one kind are likely to import the same libraries. One may keep the rank that it saw."""
         return self.module, self.environment.get("RANK"), self.environment.get("LOCAL_RANK")
+
+    def opening(self, environment: dict[str, str]) -> tuple[Step, ...]:
+        path = self.import_path
+        names = opening_imports(self.source.encode("latin-1"), path)
+        return tuple(Step(name, environment, path, self.directory, self.argv, False) for name in names)
 
     def is_worth_forking(self, parent: PythonCommand | None) -> bool:
         """Whether it is a launcher or a rank. `parent` is the command that started it, if that was forked."""

@@ -13,6 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from multiprocessing import context, reduction, resource_tracker, spawn
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from types import FunctionType
 from typing import Any
 
@@ -20,8 +21,8 @@ from everyrank._core.compat import torch_harnesses
 from everyrank._core.model.spec import WorldSpec
 from everyrank._core.system import oscalls, patching
 from everyrank._core.system.debug_log import log
-from everyrank._core.system.environment_reads import file_of
-from everyrank._core.system.import_log import ImportLog
+from everyrank._core.system.environment_reads import file_of, is_projects
+from everyrank._core.system.import_log import ImportLog, Step, opening_imports
 from everyrank._launch.fast_spawn import child as fork_side
 from everyrank._launch.fast_spawn import messages, proxy
 from everyrank._launch.fast_spawn.attach_server import AttachServer
@@ -63,6 +64,7 @@ class Interceptor:
         """What each running fork of a command runs."""
         self._unforkable: dict[Hashable, str] = {}
         """The scripts that have found a module stale, with the reason."""
+        self._started: set[Hashable] = set()
         self.phase = object()
         self.stale: tuple[str, object] | None = None
         """Why a fork was not like a new process, and the phase in which it was started."""
@@ -194,6 +196,9 @@ class Interceptor:
                 variables = {
                     name: value for name, value in state.environment.items() if name != proxy.VARIABLE
                 }
+                if work.identity not in self._started:
+                    self._started.add(work.identity)
+                    base.layers.foresee(kind, work.opening(variables))
                 [fork] = base.layers.choose(base.server, kind, variables).take(1, fork_side.main)
                 unless_started.callback(fork.close)
                 messages.send_request(fork.channel, request, descriptors)
@@ -310,8 +315,15 @@ class _PickledProcess:
         finally:
             context.set_spawning_popen(None)
         self.pickles = written.getvalue()
-        self.kind: Hashable = frozenset((name, file_of(sys.modules.get(name))) for name in modules)
+        self._files = frozenset(filter(None, (file_of(sys.modules.get(name)) for name in modules)))
+        self.kind = self.identity = self._files
         """Processes whose pickles name the same modules import the same libraries."""
+
+    def opening(self, environment: dict[str, str]) -> tuple[Step, ...]:
+        own = map(Path, sorted(filter(is_projects, self._files)))
+        sources = (file.read_bytes() for file in own if file.is_file())
+        names = (name for source in sources for name in opening_imports(source, sys.path))
+        return tuple(replace(Step.now(name), environment=environment) for name in names)
 
     def duplicate_for_child(self, descriptor: int) -> int:
         self.descriptors.append(descriptor)

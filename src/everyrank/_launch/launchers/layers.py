@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from everyrank._core.system.debug_log import log
@@ -54,6 +54,12 @@ class Layers:
             kind.refused[imports.stale.module] = imports.stale.reason
         elif imports.library_seconds >= _LEAST_SECONDS:
             kind.pending = imports
+
+    def foresee(self, key: Hashable, steps: tuple[Step, ...]) -> None:
+        """The next process of this kind is sure to begin with these imports."""
+        kind = self._kinds[key]
+        known = kind.pending or ImportLog()
+        kind.pending = replace(known, steps=(*known.steps, *steps))
 
     def choose(self, base: ForkServer, key: Hashable, environment: Mapping[str, str]) -> ForkServer:
         """The newest server that suits a process of this kind which starts with `environment`."""

@@ -170,6 +170,7 @@ class _Worker:
             rendezvous.direct_to(*assignment.store, self._rendezvous_counts)
             platform.virtual_gpus.begin_rank(assignment.spec)
             process_state.set_threads()
+            process_state.set_debug_level()
             torch_compiler.install()
         if (reason := tap.install()) is not None:
             job_link.send(CheckingOff(reason))

@@ -46,6 +46,14 @@ def set_threads() -> None:
         torch.set_num_threads(int(wanted))
 
 
+def set_debug_level() -> None:
+    """torch read this variable too as the fork server imported it."""
+    import torch.distributed as dist
+
+    if "TORCH_DISTRIBUTED_DEBUG" in os.environ:
+        dist.set_debug_level_from_env()
+
+
 def unseed_generators() -> None:
     """All forks of a server would draw the same numbers. `random` sees to that itself."""
     if torch := hidden_modules.peek("torch"):

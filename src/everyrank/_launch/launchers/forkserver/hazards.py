@@ -60,7 +60,7 @@ class HazardDetector:
 
     def _present(self) -> Iterator[Hazard]:
         readers = set()
-        for module, name, _, inferred, plain in sorted(self._environment.reads(), key=lambda r: not r.plain):
+        for module, name, inferred, plain in sorted(self._environment.reads(), key=lambda r: not r.plain):
             if module not in readers:
                 readers.add(module)
                 reason = f"{module} reads {name} as it is imported"

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
+from types import CodeType
 from typing import Any
 
 from everyrank._core.model.variables import RANK_VARIABLES
 from everyrank._core.system import hidden_modules
+from everyrank._core.system.environment_reads import namespace
 from everyrank._core.system.hidden_modules import Condition, Situation, Stale
 from everyrank._core.system.import_log import Step
 from everyrank._launch.launchers.forkserver import conditions
+from everyrank._launch.launchers.forkserver.borrowings import borrowings
 from everyrank._rank.worker import process_state
 
 
@@ -26,6 +30,9 @@ class Observation:
         self.effects: list[Callable[[], object]] = []
         self.trusted = name.partition(".")[0] in ("torch", "everyrank")
         """What it does with files, and at exit, concerns no test."""
+        self.standard = name.partition(".")[0] in sys.stdlib_module_names
+        self.codes: set[CodeType] = set()
+        """Its own, and that of the functions which it called and which import."""
         self.variables: dict[str, set[str | None]] = defaultdict(set)
         """Those that it read, each with the values that make no difference."""
         self.copiers: set[str] = set()
@@ -34,6 +41,9 @@ class Observation:
         self.looks: set[tuple[Callable[[str], object], str]] = set()
         self.questions: set[tuple[Any, ...]] = set()
         """Further conditions, each with its own arguments."""
+        self.levels: dict[logging.Logger, int] = {}
+        self.handlers: list[logging.Handler] = []
+        self._borrowings: list[Condition] = []
         self._environment = environment
         self._stored = _stored_environment()
         self._path, self._filters, self._seed = tuple(sys.path), list(warnings.filters), _seed()
@@ -48,6 +58,10 @@ class Observation:
             if effect not in claimed:
                 claimed.add(effect)
                 self.effects.append(partial(effect[0], *effect[1:]))
+        self.effects += (partial(_set_level, *one) for one in self.levels.items())
+        self.effects += self._kept_streams()
+        if not (self.trusted or self.standard):
+            self._borrowings = list(borrowings(name, self.codes, self.needs))
         unread = set(conditions.IMMATERIAL)
         if self.copiers and (present := set(map(os.fsdecode, self._stored))) <= self.variables.keys():
             unread |= present
@@ -85,6 +99,7 @@ class Observation:
         """Asked for when all imports are over, so that their temporary files have gone."""
         name = self.name
         yield from self._about_variables()
+        yield from self._borrowings
         if name in conditions.NATIVE:
             yield partial(conditions.native_variables, name, self._environment)
         if self.found:
@@ -114,6 +129,14 @@ class Observation:
         if self.name in process_state.REPAIRED_READERS:
             self.effects.append(process_state.repair_frameworks)
 
+    def _kept_streams(self) -> Iterator[Callable[[], object]]:
+        """A program may have replaced sys.stdout or sys.stderr by the time that it imports."""
+        owners = [] if self.trusted else [sys.modules.get(self.name)]
+        for names in map(namespace, [*owners, *self.handlers]):
+            for name, value in names.items():
+                if value is sys.stdout or value is sys.stderr:
+                    yield partial(_keep_stream, names, name, "stdout" if value is sys.stdout else "stderr")
+
     def printed(self, stream: str, text: str) -> None:
         self.effects.append(lambda: getattr(sys, stream).write(text))
 
@@ -138,6 +161,16 @@ def _seed() -> int | None:
 def _set_variable(name: str, value: str) -> None:
     if name not in conditions.IMMATERIAL or name not in os.environ:
         os.environ[name] = value
+
+
+def _set_level(logger: logging.Logger, level: int) -> None:
+    # Each call empties the caches of all loggers.
+    if logger.level != level:
+        logger.setLevel(level)
+
+
+def _keep_stream(names: dict[str, object], name: str, stream: str) -> None:
+    names[name] = getattr(sys, stream)
 
 
 def _add_folder(folder: str, first: bool) -> None:

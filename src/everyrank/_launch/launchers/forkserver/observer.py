@@ -7,20 +7,22 @@ import builtins
 import io
 import itertools
 import os
+import shutil
 import sys
 import tempfile
 import traceback
 import warnings
 from collections.abc import Callable, Container, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from importlib.machinery import PathFinder
+from types import CodeType
 from typing import Any, NamedTuple
 
 from everyrank._core.system import hidden_modules, oscalls, patching
 from everyrank._core.system.environment_reads import is_installed, namespace, unwatched_copy
 from everyrank._core.system.frames import PACKAGE
-from everyrank._launch.launchers.forkserver import conditions
+from everyrank._launch.launchers.forkserver import conditions, loggers
 from everyrank._launch.launchers.forkserver.bundling import bundle
 from everyrank._launch.launchers.forkserver.observation import Observation
 from everyrank._launch.launchers.forkserver.patches import PatchFinder, homes_of
@@ -48,7 +50,7 @@ class Contents(NamedTuple):
 
     @classmethod
     def here(cls) -> Contents:
-        return cls(frozenset(hidden_modules.bundles), _readers)
+        return cls(frozenset([*hidden_modules.bundles, *sys.modules]), _readers)
 
     def suits(self, environment: Mapping[str, str], besides: Container[str]) -> bool:
         """Whether a process that starts so is likely to find nothing stale."""
@@ -97,11 +99,21 @@ class _Arguments(list[str]):
         return super().__contains__(word)
 
 
+def _asker() -> CodeType:
+    """The code that is making an import."""
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next(
+        code for code in codes if code.co_filename != __file__ and "importlib" not in code.co_filename
+    )
+
+
 class ImportObserver:
-    def __init__(self) -> None:
+    def __init__(self, *, read_only: bool = False) -> None:
+        """`read_only` keeps the imports from changing files that a test could see."""
         self.finished: list[Observation] = []
-        self.written: set[str] = set()
-        """Files and folders that an import may have made."""
+        self._temporary: set[str] = set()
+        self._kept_from_writing = False
+        self._read_only = read_only
         self._stack: list[Observation] = []
         self._environment: dict[str, str] = {}
         self._patches = PatchFinder()
@@ -134,6 +146,16 @@ class ImportObserver:
         new = [name for name in sys.modules if name not in before]
         hidden_modules.hide({*again, *bundle(self.finished, new, self._patches)})
 
+    def take_back_writes(self) -> bool:
+        """Whether the imports since the last call have left a file, or have tried to write one."""
+        left = list(filter(os.path.lexists, self._temporary))
+        wrote = self._kept_from_writing or bool(left)
+        self._temporary, self._kept_from_writing = set(), False
+        for path in left:
+            with suppress(OSError):
+                (shutil.rmtree if os.path.isdir(path) else os.unlink)(path)
+        return wrote
+
     def _install(self, temporary_folder: str | None) -> None:
         undo = self._undo.callback
         oscalls.flush_output()
@@ -150,6 +172,7 @@ class ImportObserver:
         undo(patching.wrap(builtins, "__import__", self._around_statement))
         undo(patching.replace(PathFinder, "find_spec", staticmethod(self._around_find(PathFinder.find_spec))))
         undo(patching.wrap(atexit, "register", self._around_register))
+        self._undo.enter_context(loggers.watching(lambda: self._stack[-1:]))
         environ = vars(os)["_Environ"]
         undo(patching.wrap(environ, "__getitem__", self._around_read))
         undo(patching.wrap(environ, "__iter__", self._around_copy))
@@ -173,6 +196,8 @@ class ImportObserver:
             parent, stack = name.rpartition(".")[0], self._stack
             if stack:
                 stack[-1].needs.add(name)
+                if _asker().co_name != "<module>":
+                    self._patches.on_demand.add(name)
             if parent and parent not in sys.modules and name not in sys.modules:
                 import_(parent)
             if name in sys.modules:
@@ -185,6 +210,8 @@ class ImportObserver:
                 self._patches.remember_loaded()
                 self._environment = self._environment if stack else unwatched_copy()
                 self._stack = [*stack, Observation(name, self._environment)]
+                if stack and stack[-1].name in self._patches.on_demand:
+                    self._patches.on_demand.add(name)
             try:
                 return original(name, import_)
             finally:
@@ -210,8 +237,11 @@ class ImportObserver:
         ) -> Any:
             module = original(name, globals, locals, fromlist, level)
             if self._stack:
+                self._stack[-1].codes.add(code := sys._getframe(1).f_code)
                 needs, names = self._stack[-1].needs, namespace(module)
                 needs.add(full := names.get("__name__", "") if level else name)
+                if code.co_name != "<module>":
+                    self._patches.on_demand.update([full], (f"{full}.{item}" for item in fromlist or ()))
                 for item in fromlist or ():
                     # A lazy package imports an item only for the first who asks.
                     needs.update([f"{full}.{item}"], homes_of(names.get(item)))
@@ -231,7 +261,7 @@ class ImportObserver:
     def _around_register(self, original: Function) -> Function:
         def register(function: Function, /, *args: Any, **kwargs: Any) -> Any:
             seen = self._stack[-1] if self._stack else None
-            if seen is None or seen.trusted or seen.name.partition(".")[0] in sys.stdlib_module_names:
+            if seen is None or seen.trusted or seen.standard:
                 return original(function, *args, **kwargs)
             seen.effects.append(partial(original, function, *args, **kwargs))
             return function
@@ -282,9 +312,19 @@ class ImportObserver:
             return
         ask = conditions.listing if function in ("listdir", "scandir") else conditions.stamp
         self._stack[-1].looks.add((ask, path))
-        writes = mode & os.O_ACCMODE if isinstance(mode, int) else set(str(mode)) & set("wax+")
-        if (function == "open" and writes) or (function == "mkdir" and not os.path.lexists(path)):
-            self.written.add(path)
+        if function == "mkdir":
+            writes = not os.path.lexists(path)
+        elif isinstance(mode, int):
+            writes = function == "open" and bool(mode & (os.O_ACCMODE | os.O_CREAT))
+        else:
+            writes = function == "open" and not set(str(mode)).isdisjoint("wax+")
+        if not writes or not self._read_only or os.path.isdir(path):
+            return
+        if sys._getframe(2).f_globals["__name__"] == "tempfile":
+            self._temporary.add(path)
+        elif not any(f"{path}/".startswith(f"{own}/") for own in self._temporary):
+            self._kept_from_writing = True
+            raise PermissionError(f"a fork server does not write {path}")
 
     def _take_output(self) -> None:
         oscalls.flush_output()

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import gc
+import locale
 import logging
 import os
 import random
 import signal
+import socket
 import sys
 import warnings
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
@@ -15,11 +17,14 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from importlib import import_module
 from itertools import accumulate
+from pathlib import Path
 
 from everyrank._core.compat import torch_compiler
 from everyrank._core.system import hidden_modules
-from everyrank._core.system.environment_reads import file_of, unwatched_copy
+from everyrank._core.system.environment_reads import file_of, namespace, unwatched_copy
 from everyrank._core.system.import_log import Step, is_library
+from everyrank._launch.launchers.forkserver import conditions
+from everyrank._launch.launchers.forkserver.borrowings import TORCH_SETTINGS
 from everyrank._launch.launchers.forkserver.hazards import Hazard, HazardDetector
 from everyrank._launch.launchers.forkserver.observer import ImportObserver
 from everyrank._rank import platform
@@ -60,10 +65,6 @@ _FRAMEWORKS = (
 # It draws from `random`, which would keep libraries that use it, such as Lightning, from being preloaded.
 _DRAWS_IDLY = "rich.style"
 _DRAWS_FROM_TORCH = "uses torch's random generator"
-_TORCH_SETTINGS = (
-    *("get_default_dtype", "get_default_device", "get_num_threads", "is_grad_enabled"),
-    "are_deterministic_algorithms_enabled",
-)
 
 _OMP_PAUSE_SOFT = 1
 
@@ -162,7 +163,7 @@ def hold(
     ]
     if not steps:
         return []
-    observer, hazards = ImportObserver(), []
+    observer, hazards = ImportObserver(read_only=True), []
     with closing(HazardDetector()) as detector, _without_collector(), observer.hiding():
         given: Mapping[str, str] = unwatched_copy()
         _try_import(_DRAWS_IDLY)
@@ -217,6 +218,8 @@ def _take(step: Step, observer: ImportObserver) -> Hazard | None:
     known, settings = len(observer.finished), _settings()
     with suppress(Exception):
         import_module(step.name)
+    if observer.take_back_writes():
+        return Hazard(f"{step.name} writes a file as it is imported")
     if step.name not in sys.modules and step.name not in LAZY:
         return Hazard(f"{step.name} cannot be imported by itself")
     for seen in observer.finished[known:]:
@@ -228,9 +231,6 @@ def _take(step: Step, observer: ImportObserver) -> Hazard | None:
             )
         if reason := seen.objection(step):
             return Hazard(reason, "read", module=seen.name)
-    written, observer.written = observer.written, set()
-    if any(map(os.path.lexists, written)):
-        return Hazard(f"{step.name} writes a file as it is imported")
     now = _settings()
     # A fork can repeat the seeding of torch.
     if now.get("seed") != settings.get("seed"):
@@ -241,20 +241,37 @@ def _take(step: Step, observer: ImportObserver) -> Hazard | None:
 
 def _settings() -> dict[str, object]:
     """What an import may change in the whole process, by the words for that."""
+    umask = os.umask(0o077)
+    os.umask(umask)
+    context = namespace(hidden_modules.peek("multiprocessing.context")).get("_default_context")
     found: dict[str, object] = {
         "uses a random generator": random.getstate(),
         "sets a signal's handler": list(map(signal.getsignal, signal.valid_signals())),
-        "configures logging": (logging.root.level, list(logging.root.handlers)),
+        "configures logging": (logging.root.level, list(logging.root.handlers), logging.root.manager.disable),
         "changes the working directory": os.readlink("/proc/self/cwd"),
+        "changes the process's limits": (Path("/proc/self/limits").read_text(), umask),
+        "changes Python's settings": (
+            *(sys.getrecursionlimit(), locale.setlocale(locale.LC_ALL), socket.getdefaulttimeout()),
+            context and context.get_start_method(allow_none=True),
+        ),
+        # Forks would share its position, or its other end.
+        "leaves a file or a socket open": _open_files(),
     }
+    if numpy := hidden_modules.peek("numpy"):
+        found["changes numpy's settings"] = numpy.geterr(), numpy.get_printoptions()
     if numpy := hidden_modules.peek("numpy.random"):
         _, key, position, *_ = numpy.get_state()
         found["uses numpy's random generator"] = bytes(key), position
     if torch := hidden_modules.peek("torch"):
         found["seed"] = torch.initial_seed()
         found[_DRAWS_FROM_TORCH] = torch.get_rng_state().tolist()
-        found["changes torch's settings"] = [getattr(torch, name)() for name in _TORCH_SETTINGS]
+        found["changes torch's settings"] = [getattr(torch, name)() for name in TORCH_SETTINGS]
     return found
+
+
+def _open_files() -> set[str]:
+    links = (conditions.answer(os.readlink, entry.path) for entry in os.scandir("/proc/self/fd"))
+    return {link for link in links if isinstance(link, str) and not link.startswith(("/dev/", "/proc/"))}
 
 
 def stop_openmp() -> list[Hazard]:
