@@ -21,6 +21,7 @@ if _TYPE_CHECKING:
     from everyrank._core.model.faults import Fault
     from everyrank._core.model.findings import Finding
     from everyrank._core.model.outcomes import Outcome
+    from everyrank._front.api.fit import Peak, assert_fits
     from everyrank._front.api.invariance import assert_size_invariant
     from everyrank._front.api.once import once
     from everyrank._front.api.parity import assert_parity
@@ -47,6 +48,7 @@ __all__ = [
     "Finding",
     "FindingWarning",
     "Outcome",
+    "Peak",
     "RankCrashedError",
     "RankFailedError",
     "UsageError",
@@ -55,6 +57,7 @@ __all__ = [
     "WorldSkipped",
     "WorldTimeoutError",
     "assert_compiles",
+    "assert_fits",
     "assert_parity",
     "assert_resumes",
     "assert_same",
@@ -72,6 +75,7 @@ _HOMES = {
     "_rank.assertions.recording": ("record",),
     "_rank.assertions.same": ("assert_same",),
     "_rank.assertions.traffic": ("Collective", "collectives"),
+    "_front.api.fit": ("Peak", "assert_fits"),
     "_front.api.invariance": ("assert_size_invariant",),
     "_front.api.script": ("run_script",),
     "_front.api.once": ("once",),

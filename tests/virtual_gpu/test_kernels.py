@@ -157,11 +157,11 @@ def test_a_foreign_kernel_is_checked_and_captured():
 
 
 def test_skipped_kernels_take_the_memory_that_computed_ones_do():
-    from everyrank._virtual_gpu import kernels
+    from everyrank._virtual_gpu import hollow
 
     def train():
         torch.cuda.reset_peak_memory_stats()
-        model = nn.Sequential(nn.Embedding(99, 64), nn.Linear(64, 256), nn.GELU(), nn.LayerNorm(256)).cuda()
+        model = nn.Sequential(nn.Embedding(99, 64), nn.Linear(64, 512), nn.GELU(), nn.LayerNorm(512)).cuda()
         optimizer, tokens = torch.optim.AdamW(model.parameters()), torch.arange(64, device="cuda")
         for _ in range(2):
             nn.functional.cross_entropy(model(tokens), tokens).backward()
@@ -170,7 +170,7 @@ def test_skipped_kernels_take_the_memory_that_computed_ones_do():
 
     train()
     computed = train()
-    kernels.skip_above(1000)
+    hollow.begin()
     assert train() == computed
     # Computing this product would take hours.
     large = torch.ones(1 << 15, 1 << 15, device="cuda")

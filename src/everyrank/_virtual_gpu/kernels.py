@@ -10,9 +10,7 @@ import torch
 from torch import Tensor
 
 from everyrank._core.system.patching import wrap
-from everyrank._virtual_gpu import native
-
-_most_computed = _ALL = 2**63 - 1
+from everyrank._virtual_gpu import hollow, native
 
 
 def install() -> None:
@@ -29,7 +27,7 @@ def launch(name: str, run: Callable[..., object], reads: Sequence[Tensor], write
 
     That is now, or later on another thread, or at each replay of a graph. So `run` must keep no CUDA tensor.
     """
-    if _is_skipped([*reads, *writes]):
+    if hollow.skips(reads, writes):
         run = _touch_nothing
     native.checker().launch(name, _device_of([*reads, *writes]), run, reads, writes, False)
 
@@ -41,20 +39,9 @@ def launch_traced(
 
     `run` returns the parts of its views that it has read, and those that it has written.
     """
-    if _is_skipped(tensors):
+    if hollow.skips(tensors, tensors):
         run = _touch_nothing
     native.checker().launch(name, _device_of(tensors), run, [], tensors, True)
-
-
-def skip_above(elements: int | None) -> None:
-    """From now on, kernels with a floating-point tensor of more elements are not computed.
-
-    They are checked and ordered, and their results have the right shapes and take memory. Large results hold
-    anything, and others zeros. One that the host waits for, such as ``nonzero``, still runs.
-    """
-    global _most_computed
-    _most_computed = _ALL if elements is None else elements
-    native.library().everyrank_skip_above(_most_computed)
 
 
 def register_pinned(address: int, size: int) -> bool:
@@ -65,10 +52,6 @@ def register_pinned(address: int, size: int) -> bool:
 def unregister_pinned(address: int) -> bool:
     """False if nothing was registered there."""
     return bool(native.library().everyrank_unregister_pinned(ctypes.c_void_p(address)))
-
-
-def _is_skipped(tensors: Sequence[Tensor]) -> bool:
-    return any(tensor.numel() > _most_computed and tensor.is_floating_point() for tensor in tensors)
 
 
 def _touch_nothing(*views: Tensor) -> tuple[Sequence[Tensor], Sequence[Tensor]]:

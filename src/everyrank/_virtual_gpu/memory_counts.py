@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -24,6 +24,7 @@ _FIGURES = (
 _POOLS = ("all", "large_pool", "small_pool")
 _FIELDS = ("current", "peak", "allocated", "freed")
 _COUNTERS = ("num_ooms", "num_alloc_retries", "num_sync_all_streams", "max_split_size", "limit")
+_Usage = ctypes.c_int64 * (len(_FIGURES) * len(_POOLS) * len(_FIELDS) + len(_COUNTERS))
 
 
 def install() -> None:
@@ -115,13 +116,27 @@ def _existing(index: int) -> int:
 
 
 def _usage(index: int) -> dict[str, Any]:
-    array = (ctypes.c_int64 * (len(_FIGURES) * len(_POOLS) * len(_FIELDS) + len(_COUNTERS)))()
+    array = _Usage()
     native.library().everyrank_read_usage(_existing(index), array)
     numbers = iter(array)
     figures = {
         figure: {pool: {field: next(numbers) for field in _FIELDS} for pool in _POOLS} for figure in _FIGURES
     }
     return {**figures, **dict(zip(_COUNTERS, numbers, strict=True))}
+
+
+class Levels(NamedTuple):
+    allocated: int
+    reserved: int
+    retries: int
+    limit: int
+
+
+def levels(index: int) -> Levels:
+    """A few of the statistics, quickly."""
+    array, each = _Usage(), len(_POOLS) * len(_FIELDS)
+    native.library().everyrank_read_usage(index, array)
+    return Levels(array[each], array[3 * each], array[-4], array[-1])
 
 
 def _reset(index: int, peaks: bool) -> None:

@@ -22,7 +22,6 @@ def library() -> ctypes.PyDLL:
     loaded.everyrank_resize_storage.argtypes = (ctypes.c_void_p, ctypes.c_int64)
     loaded.everyrank_get_stream.restype = ctypes.c_int64
     loaded.everyrank_generator.restype = ctypes.py_object
-    loaded.everyrank_skip_above.argtypes = (ctypes.c_int64,)
     loaded.everyrank_register_pinned.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
     loaded.everyrank_begin_capture.argtypes = (ctypes.c_int64, ctypes.c_int)
     loaded.everyrank_begin_capture.restype = ctypes.c_void_p

@@ -69,7 +69,7 @@ def train(set_up):
 
 if __name__ == "__main__":
     if virtual := sys.modules.get("everyrank._virtual_gpu"):
-        virtual.kernels.skip_above(1 << 12)
+        virtual.hollow.begin()
     for set_up in sys.argv[1:]:
         gc.collect()
         torch.cuda.empty_cache()

@@ -121,6 +121,13 @@ def future_class() -> Any:
     return _C.Future
 
 
+@uses("torch._C._distributed_c10d._create_work_from_future")
+def finished_work(results: list[torch.Tensor]) -> Any:
+    future: Any = torch.futures.Future()
+    future.set_result(results)
+    return _C._distributed_c10d._create_work_from_future(future)
+
+
 @uses("torch.distributed.Work._source_rank")
 def sender_of(work: Any) -> int:
     """The rank, within the group, that a finished receive from any rank heard from."""

@@ -25,13 +25,14 @@ class At(Flag):
     RUN = auto()
     COMPARE = auto()
     RESUME = auto()
+    FIT = auto()
     EXEC = auto()
     CONFORM = auto()
     DOCTOR = auto()
 
     PYTEST = FLAG | KEY
     TESTS = MARKER | CALL | KEY
-    SCRIPTS = RUN | COMPARE | RESUME
+    SCRIPTS = RUN | COMPARE | RESUME | FIT
     """The commands that start a script's ranks themselves."""
     COMMANDS = SCRIPTS | EXEC
     EVERYWHERE = TESTS | FLAG | COMMANDS

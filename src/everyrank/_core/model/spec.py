@@ -44,6 +44,11 @@ class WorldSpec:
     """Or else its shared GPUs, which are all one real card."""
     script: bool = False
     """The ranks run a script. On virtual or shared GPUs it selects its own device, as under torchrun."""
+    numbers: tuple[int, ...] = ()
+    """Where the ranks stand for a larger world: their numbers in it, up to its last."""
+
+    def number(self, rank: int) -> int:
+        return self.numbers[rank] if self.numbers else rank
 
     @property
     def hardware(self) -> Hardware | None:

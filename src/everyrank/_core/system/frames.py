@@ -21,6 +21,8 @@ STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _OWN_KINDS = {
     "_rank/tap": INSTRUMENTATION,
     "_virtual_gpu": INSTRUMENTATION,
+    "_tools/fit/job.py": HARNESS,
+    "_tools/fit": INSTRUMENTATION,
     "_tools/parity": INSTRUMENTATION,
     "_tools/resume": INSTRUMENTATION,
     "_core/compat": INSTRUMENTATION,

@@ -15,6 +15,7 @@ from everyrank._core.model.variables import NOT_WITH
 from everyrank._core.model.virtual_hardware import VirtualHardware
 
 SHARED = "shared options"
+_SIZE = "the number of ranks, or `all` for one on each device"
 
 
 class Parser(argparse.ArgumentParser):
@@ -75,16 +76,17 @@ def _split(text: str) -> list[str]:
 
 
 class ScriptParser(CommandParser):
-    def __init__(self, place: At, description: str) -> None:
+    def __init__(self, place: At, description: str, size: tuple[int, str] = (2, _SIZE)) -> None:
+        """`size` is the default of -n, and its help."""
         usage = "%(prog)s [options] SCRIPT [ARGS ...]\n       %(prog)s [options] -m MODULE [ARGS ...]"
         super().__init__(place, description, usage, "name a script, as in: {} -n 4 train.py")
         self.add_argument(
             *("-n", "--nproc-per-node", "--nproc_per_node"),
             dest="size",
             type=lambda text: int(text) if text.isdecimal() else text,
-            default=2,
+            default=size[0],
             metavar="N",
-            help="the number of ranks, or `all` for one on each device (2)",
+            help=f"{size[1]} ({size[0]})",
         )
         self.add_argument(
             "-m", "--module", action="store_true", help="the script is a module's name, as for python -m"

@@ -19,6 +19,7 @@ COMMANDS = {
     "conform": "test a backend against a reference",
     "doctor": "show what works on this machine, and why the rest does not",
     "exec": "run any command, follow the ranks that it starts, and explain a hang",
+    "fit": "say whether a script fits in memory at its real size, with no GPU",
     "resume": "stop a script and restart it, and name the state that it lost",
     "run": "run a script on several ranks as torchrun would, and explain a hang",
     "watch": "run pytest again whenever a file is saved, with torch already imported",

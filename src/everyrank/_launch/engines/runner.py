@@ -169,7 +169,7 @@ def _close_at_exit(runner: Runner) -> None:
 
 def function_job(
     fn: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object] | None
-) -> Job:
+) -> FunctionJob:
     if link.current is not None and link.current.stage is Stage.IMPORT:
         raise UsageError(
             "everyrank.run() was called while a rank was importing this module, which would never end. "

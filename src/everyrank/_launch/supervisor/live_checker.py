@@ -37,10 +37,14 @@ class LiveChecker:
     def __init__(self, spec: WorldSpec, *, stacks: Callable[[list[int]], dict[int, str]]):
         self.evidence = Evidence(spec)
         self._stacks = stacks
+        self._numbers = spec.numbers or range(spec.size)
+        """What the checker calls each of the supervisor's ranks."""
+        size = self._numbers[-1] + 1
         self._checker = Checker(
-            spec.size, ignore=spec.ignore, history=_TRACED_CALLS if spec.trace else 3, source_of=source_of
+            size, ignore=spec.ignore, history=_TRACED_CALLS if spec.trace else 3, source_of=source_of
         )
         self._matcher = self._checker.matcher
+        self._matcher.absent = frozenset(range(size)).difference(self._numbers)
         self._decoder = EventDecoder(self._matcher)
         self._heard: set[int] = set()
         self._killed: set[int] = set()
@@ -57,14 +61,16 @@ class LiveChecker:
 
     def feed(self, rank: int, data: bytes) -> None:
         if data:
+            rank = self._numbers[rank]
             self._decoder.feed(rank, data)
             self._heard.add(rank)
 
     def interrupted(self, rank: int) -> None:
-        self._matcher.ranks[rank].interrupted = True
+        self._matcher.ranks[self._numbers[rank]].interrupted = True
 
     def ended(self, rank: int, *, cleanly: bool, killed: bool = False) -> None:
         """A launcher may have `killed` a rank that had done its work, and whose program has not failed."""
+        rank = self._numbers[rank]
         if killed and not self._matcher.ranks[rank].failed:
             self._killed.add(rank)
         self._heard.add(rank)
@@ -138,7 +144,8 @@ class LiveChecker:
         if not suspects:
             self._sighted.clear()
             return
-        dumps = self._stacks(list(suspects))
+        places = self._stacks([self._numbers.index(rank) for rank in suspects])
+        dumps = {self._numbers[place]: dump for place, dump in places.items()}
         waiting = {
             rank
             for rank in suspects

@@ -93,7 +93,8 @@ class _Loop:
     def run(self, processes: Sequence[RankProcess]) -> Attempt:
         for process, assignment in zip(processes, self._assignments, strict=True):
             outputs = (
-                Output(f"[rank {assignment.rank}] ", echo) for echo in self._listener.echo or (None, None)
+                Output(f"[rank {self._spec.number(assignment.rank)}] ", echo)
+                for echo in self._listener.echo or (None, None)
             )
             self._connect(Connection(process, *outputs), assignment)
         try:

@@ -53,14 +53,17 @@ class FunctionJob:
     def run(self, world: World, link: Link, snapshot: Snapshot | None) -> bytes | None:
         if link.enter(Stage.CALL):
             with link.reporting(), link.interruptible():
-                function, args, kwargs = self.loaded
-                result = function(world, *args, **kwargs)
-                if inspect.iscoroutine(result):
-                    import asyncio
-
-                    result = asyncio.run(result)
-                return _pickled(result)
+                return _pickled(self.call_with(world))
         return None
+
+    def call_with(self, world: World) -> object:
+        function, args, kwargs = self.loaded
+        result = function(world, *args, **kwargs)
+        if inspect.iscoroutine(result):
+            import asyncio
+
+            result = asyncio.run(result)
+        return result
 
     def retire(self, link: Link) -> None:
         pass

@@ -36,11 +36,11 @@ class ScriptJob:
         atexit.register(shutdown.finalise, set(sys.modules))
         if link.enter(Stage.CALL):
             with link.reporting(), link.interruptible():
-                self._execute()
+                self.call_with(world)
                 _wait_for_helpers()
                 tap.script_ended()
 
-    def _execute(self) -> None:
+    def call_with(self, world: World) -> None:
         sys.argv[:] = [self.target, *self.args]
         try:
             if self.is_module:

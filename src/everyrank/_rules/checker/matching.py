@@ -60,6 +60,8 @@ class Matcher:
         self.observations: list[list[object]] = [[] for _ in range(size)]
         """Of each rank's training and files, for the rules of advice."""
         self._joined: dict[int, set[int]] = {}
+        self.absent: frozenset[int] = frozenset()
+        """Ranks that are stood in for. They tell nothing, and so count as running for ever."""
         self._foreign_epochs = {UNCHECKED}
         self._seen: set[object] = set()
 
@@ -73,7 +75,7 @@ class Matcher:
     def joined(self, rank: int, epoch: int, as_rank: int, size: int) -> None:
         """The rank has made a default group, which need not be the world that we started."""
         if (as_rank, size) == (rank, self.size):
-            self._joined.setdefault(epoch, set()).add(rank)
+            self._joined.setdefault(epoch, set(self.absent)).add(rank)
         else:
             self._foreign_epochs.add(epoch)
 

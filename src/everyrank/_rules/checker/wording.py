@@ -326,14 +326,14 @@ def last_calls(matcher: Matcher) -> list[str]:
     for rank, state in enumerate(matcher.ranks):
         recent = [op for op in list(state.recent)[-3:] if op.call.group.epoch != GATE]
         if not recent:
-            rows.append(Row(rank, "no call"))
+            rows.append(Row(rank, "did not run" if rank in matcher.absent else "no call"))
             continue
         last = recent[-1]
         notes = []
         if last.raised:
             notes.append("which raised")
         elif last.meeting is not None and (
-            absent := set(last.call.group.members).difference(last.meeting.ops)
+            absent := set(last.call.group.members).difference(last.meeting.ops, matcher.absent)
         ):
             notes.append(f"not yet made by {ranks(absent)}")
         elif not last.paired:

@@ -103,6 +103,9 @@ struct Allocator {
   std::set<int> blas_handles;
   int64_t capacity = 0, workspace = 0, largest_split = INT64_MAX;
   bool expandable = false;
+  // For a prediction: what others than torch take of each card, and whether a request is granted even so.
+  int64_t set_aside = 0;
+  bool lends = false, lending = false;
 
   bool is_toy() const { return capacity < kSmallestCard; }
 };
@@ -206,7 +209,8 @@ bool has_room(const Pool& pool, int64_t bytes) {
   const Usage& usage = card_of(pool).usage;
   // A toy has fragments only if it was forked from a process with a larger GPU.
   int64_t excused = state.is_toy() ? usage.figures[split][0].current : 0;
-  return bytes <= usage.limit - usage.figures[reserved][0].current + excused;
+  int64_t limit = std::min(usage.limit, state.capacity - state.set_aside);
+  return state.lending || bytes <= limit - usage.figures[reserved][0].current + excused;
 }
 
 Place* add_segment(Pool& pool, int64_t size, bool expandable) {
@@ -292,7 +296,9 @@ Grant take_locked(c10::Stream stream, int64_t bytes, uint64_t graph) {
     // A card also waits for the device here. No program can count on that, so it must not hide a race.
     card.usage.retries++;
     flush(card);
+    state.lending = state.lends;
     place = find(pool, size);
+    state.lending = false;
   }
   if (!place) refuse(stream.device_index(), size);
   set_free(place, false);
@@ -396,6 +402,12 @@ EVERYRANK_EXPORT void everyrank_configure_cache(int expandable, int64_t largest_
 EVERYRANK_EXPORT void everyrank_set_blas_workspace(int64_t bytes) {
   std::lock_guard lock(state.mutex);
   state.workspace = bytes;
+}
+
+EVERYRANK_EXPORT void everyrank_lend_memory(int64_t set_aside) {
+  std::lock_guard lock(state.mutex);
+  state.lends = true;
+  state.set_aside = set_aside;
 }
 
 EVERYRANK_EXPORT void everyrank_empty_cache() {

@@ -33,7 +33,7 @@ class OnHost final : public c10::OperatorKernel {
     }
 
     c10::Stream stream = current_stream(device_of(arguments, rules.count));
-    bool skipped = admit(op, rules, arguments, stream.device());
+    admit(op, rules, arguments, stream.device());
     rules.cuda.admit(arguments, stream);
     bool is_sparse = keys.has(DispatchKey::Sparse);
     Rules::Wait wait = rules.wait_in(arguments);
@@ -47,18 +47,17 @@ class OnHost final : public c10::OperatorKernel {
       temporary = device_allocator()->allocate(arguments[0].toTensor().nbytes());
     }
     Launch launch(op, rules, stack, stream);
-    if (wait || is_sparse || (!skipped && order::can_run_now(stream, touches)))
+    if (is_sparse || (!hollow::skips() && (wait || order::can_run_now(stream, touches))))
       launch.run_now(std::move(touches), is_sparse ? DispatchKey::SparseCPU : DispatchKey::CPU);
     else
-      launch.defer(skipped);
+      launch.defer(hollow::skips());
     if (narrowed) stack->back() = stack->back().toTensor().to(*narrowed);
     if (wait == Rules::after) order::synchronize_stream(stream);
   }
 
  private:
-  // Raises what CUDA does before it launches. Returns whether the kernel is to be skipped.
-  static bool admit(const OperatorHandle& op, const Rules& rules, const IValue* arguments, Device device) {
-    bool skipped = false;
+  // Raises what CUDA does before it launches.
+  static void admit(const OperatorHandle& op, const Rules& rules, const IValue* arguments, Device device) {
     for (size_t i = 0; i < rules.count; i++) {
       visit_tensors(arguments[i], [&](const Tensor& tensor) {
         bool is_number = tensor.is_cpu() && tensor.dim() == 0 && !rules.written.has(i) &&
@@ -67,10 +66,8 @@ class OnHost final : public c10::OperatorKernel {
                     "Expected all tensors to be on the same device, but found at least two devices, ", device, " and ",
                     tensor.device(), "! (when checking argument '", op.schema().arguments()[i].name(), "' of ",
                     rules.name, ")");
-        skipped |= is_skipped(tensor);
       });
     }
-    return skipped;
   }
 
   // Some operators take a value as a tensor from any device, and bring it to the host. True if none is left on a GPU.
@@ -167,7 +164,7 @@ void copy(const OperatorHandle& op, Stack* stack) {
   c10::Stream stream = current_stream((from.is_cuda() ? from : to).device());
   std::optional<c10::Stream> peer;
   if (from.is_cuda() && to.is_cuda() && from.device() != to.device()) peer = current_stream(to.device());
-  bool blocks = false, staged = false;
+  bool blocks = false, staged = false, skipped = hollow::skips();
   if (to.is_cuda() != from.is_cuda() && to.numel() && !from.is_meta() && !to.is_meta()) {
     const Tensor& host = to.is_cpu() ? to : from;
     bool pinned = order::is_pinned(host.storage().data());
@@ -187,7 +184,6 @@ void copy(const OperatorHandle& op, Stack* stack) {
       shows_mark(to))
     converted = touches[0];
   touches.add(to.unsafeGetTensorImpl(), order::Use::write);
-  bool skipped = is_skipped(to);
 
   if (peer) order::wait_stream(stream, *peer);
   bool now = blocks || order::can_run_now(stream, touches);
@@ -196,7 +192,7 @@ void copy(const OperatorHandle& op, Stack* stack) {
   Tensor target = to.is_cuda() || (!now && to.is_cpu()) ? view_of(to, view) : to;
   Tensor source = from.is_cuda() || (!now && from.is_cpu()) ? view_of(from, view) : from;
   if (from.is_same(to)) source = target;
-  if (staged && !now) source = source.clone();
+  if (staged && !now && !skipped) source = source.clone();
   auto transfer = [op, target, source, converted, skipped] {
     if (skipped) return;
     Plain plain;
@@ -222,7 +218,7 @@ void copy(const OperatorHandle& op, Stack* stack) {
 void fill_new(const Tensor& tensor) {
   auto& context = at::globalContext();
   if (!context.deterministicAlgorithms() || !context.deterministicFillUninitializedMemory()) {
-    if (most_computed == INT64_MAX) order::mark_unwritten(tensor.storage().mutable_data(), tensor.storage().nbytes());
+    if (!hollow::is_on()) order::mark_unwritten(tensor.storage().mutable_data(), tensor.storage().nbytes());
   } else if (tensor.is_floating_point() || tensor.is_complex()) {
     tensor.fill_(NAN);
   } else if (c10::isIntegralType(tensor.scalar_type(), true)) {
@@ -299,6 +295,7 @@ std::optional<c10::KernelFunction> dense_kernel(const OperatorHandle& op) {
   if (kind == "absent") return std::nullopt;
   bool on_cpu = op.hasKernelForDispatchKey(DispatchKey::CPU);
   // An overload that only calls others is left to do so.
+  if (kind == "on_host" || kind == "copy" || (kind.empty() && on_cpu)) hollow::follow(op);
   if (!kind.empty() && (on_cpu || kind != "as_it_is")) return kinds.at(kind)();
   if (on_cpu) return on_host();
   if (is_composite(op))
@@ -333,6 +330,7 @@ EVERYRANK_EXPORT void everyrank_serve_extension(const char* name, const char* ov
   raising_in_python([&] {
     auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
     put(op, DispatchKey::CUDA, op.hasKernelForDispatchKey(DispatchKey::CPU) ? on_host() : boxed<refuse>());
+    if (op.hasKernelForDispatchKey(DispatchKey::CPU)) hollow::follow(op);
   });
 }
 
@@ -351,8 +349,6 @@ EVERYRANK_EXPORT void everyrank_set_rule(const char* trait, const char* name, co
 }
 
 EVERYRANK_EXPORT void everyrank_set_multiprocessors(int count) { multiprocessors = count; }
-
-EVERYRANK_EXPORT void everyrank_skip_above(int64_t elements) { most_computed = elements; }
 
 void register_kernels() {
   order::watch_host = watch_host;

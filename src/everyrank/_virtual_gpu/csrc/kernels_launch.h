@@ -6,17 +6,13 @@
 
 #include <cstring>
 
+#include "hollow.h"
 #include "kernels_accesses.h"
 
 namespace everyrank {
 
 using c10::OperatorHandle;
 using c10::Stack;
-
-// A kernel is skipped if it touches more floating-point numbers than this in one tensor.
-inline std::atomic<int64_t> most_computed{INT64_MAX};
-
-inline bool is_skipped(const Tensor& tensor) { return tensor.numel() > most_computed && tensor.is_floating_point(); }
 
 inline IValue* arguments_of(const OperatorHandle& op, Stack* stack) {
   return stack->data() + stack->size() - op.schema().arguments().size();
@@ -146,7 +142,7 @@ class Launch {
         is_new &= !result._is_zerotensor();
         targets.push_back(is_new ? view_of(result, View::kept) : Tensor());
         if (is_new) task.touches.add(result.unsafeGetTensorImpl(), order::Use::write);
-        if (is_new && captured && !skipped)
+        if (is_new && captured && !hollow::is_on())
           order::mark_unwritten(result.storage().mutable_data(), result.storage().nbytes());
       });
     }
@@ -169,8 +165,9 @@ class Launch {
         Plain plain;
         // Some kernels make what the backward pass needs only in this mode.
         c10::AutoGradMode as_at_launch(grad_mode);
-        if (!skipped) compute(op, *rules, &stack, DispatchKey::CPU);
-        skipped ? zero_small(targets) : deliver(stack, targets);
+        if (skipped) return;
+        compute(op, *rules, &stack, DispatchKey::CPU);
+        deliver(stack, targets);
       };
     };
     order::launch(stream_, std::move(task));
@@ -195,17 +192,15 @@ class Launch {
   }
 
   // The CPU's kernel, on zeros, gives the very layouts and errors that it would give now, so nothing depends on whether
-  // a kernel was queued. The meta kernel is for those that cannot be computed, or that refuse zeros.
+  // a kernel was queued. The meta kernel is for those that are skipped, or that refuse zeros.
   c10::SmallVector<Tensor, 4> make_outputs(const Stack& given, Stack& results, bool skipped) const {
     if (skipped && !rules_.makes_outputs) {
       results.assign(op_.schema().returns().size(), given[0]);
       return {};
     }
     std::exception_ptr refusal;
-    for (View view : {View::zeros, View::meta}) {
-      bool meta = view == View::meta;
-      if (skipped && !meta) continue;
-      Call call(stream_.device(), rules_.name, view);
+    for (bool meta : {skipped, !skipped}) {
+      Call call(stream_.device(), rules_.name, meta ? View::meta : View::zeros);
       results = given;
       IValue* arguments = view_arguments(call, &results, meta ? c10::kMeta : c10::kCPU);
       if (generator_.defined()) {
@@ -239,14 +234,6 @@ class Launch {
         else if (target.numel())
           std::memcpy(target.storage().mutable_data(), result.storage().data(), target.storage().nbytes());
       });
-    }
-  }
-
-  // Later kernels may take them as indices.
-  static void zero_small(const std::vector<Tensor>& targets) {
-    for (const Tensor& target : targets) {
-      if (target.defined() && target.numel() && !is_skipped(target))
-        std::memset(target.storage().mutable_data(), 0, target.storage().nbytes());
     }
   }
 

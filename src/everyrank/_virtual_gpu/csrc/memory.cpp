@@ -1,12 +1,12 @@
 // Device memory is host memory. Each block also has a place in the model of the caching allocator, which counts it.
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
-#include <sys/mman.h>
 
 #include <cstring>
 
 #include "caching_allocator.h"
 #include "device.h"
+#include "hollow.h"
 #include "order.h"
 
 namespace everyrank {
@@ -21,19 +21,7 @@ namespace {
 thread_local bool counting = true;
 
 // A card may have more memory than the host, and malloc refuses that much even if it is never touched.
-constexpr size_t kLargestMalloc = size_t(1) << 30, kHeader = 4096;
-
-void* map_lazily(size_t bytes) {
-  void* start = mmap(nullptr, kHeader + bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  TORCH_CHECK(start != MAP_FAILED, "The host cannot give a virtual GPU ", bytes, " bytes: ", std::strerror(errno));
-  *static_cast<size_t*>(start) = kHeader + bytes;
-  return static_cast<char*>(start) + kHeader;
-}
-
-void unmap(void* data) {
-  void* start = static_cast<char*>(data) - kHeader;
-  munmap(start, *static_cast<size_t*>(start));
-}
+constexpr size_t kLargestMalloc = size_t(1) << 30;
 
 struct Block {
   void* data;
@@ -45,6 +33,7 @@ struct Block {
 
 void free_block(void* context) {
   std::unique_ptr<Block> block(static_cast<Block*>(context));
+  if (block->place) hollow::given_back(block->data);
   order::Past past = order::freed(block->data, block->release);
   if (block->place) cache::give_back(block->place, std::move(past));
 }
@@ -62,21 +51,22 @@ DataPtr make_block(cache::Grant grant, void* data, c10::DeleterFnPtr release, si
   DataPtr owner(data, new Block{data, release, grant.place, borrowing(data, bytes)}, free_block, device);
   order::allocated(data, bytes, current_stream(device), grant.small, std::move(grant.earlier));
   note_memory_on(device.index());
+  if (grant.place) hollow::taken(data, bytes, device.index());
   return owner;
 }
 
 DataPtr allocate_on(Device device, size_t bytes) {
   if (bytes == 0) return DataPtr(nullptr, device);
   cache::Grant grant = take_place(device, bytes);
-  bool huge = bytes > kLargestMalloc;
+  bool huge = bytes > kLargestMalloc || hollow::is_on();
   void* data;
   try {
-    data = huge ? map_lazily(bytes) : c10::alloc_cpu(bytes);
+    data = huge ? hollow::allocate(bytes) : c10::alloc_cpu(bytes);
   } catch (...) {
     if (grant.place) cache::give_back(grant.place, nullptr);
     throw;
   }
-  return make_block(std::move(grant), data, huge ? unmap : c10::free_cpu, bytes, device);
+  return make_block(std::move(grant), data, huge ? hollow::release : c10::free_cpu, bytes, device);
 }
 
 DataPtr take_over(const Storage& host, Device device) {

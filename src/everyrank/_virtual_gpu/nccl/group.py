@@ -7,6 +7,7 @@ import functools
 import itertools
 import os
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -171,7 +172,7 @@ class NcclGroup:
         if communicator is None:
             gpu = runtime.physical_index(device)
             ranks = range(self._size) if isinstance(key, int) else sorted(key)
-            communicator = Communicator(ranks, self._rank, device, pair=peer is not None)
+            communicator = self._new_communicator(ranks, device, peer is not None)
             choice = f"{choice or _choice_of(device)} (first used at {reporting.user_line()})"
             name = "all" if isinstance(key, int) else "-".join(map(str, ranks))
             if queue.observer:
@@ -181,6 +182,9 @@ class NcclGroup:
             )
             self.communicators[key] = communicator
         return communicator
+
+    def _new_communicator(self, ranks: Sequence[int], device: int, pair: bool) -> Communicator:
+        return Communicator(ranks, self._rank, device, pair=pair)
 
     def _issue(
         self,

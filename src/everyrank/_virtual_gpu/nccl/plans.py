@@ -94,6 +94,8 @@ class TransferPlan:
         if not tensors:
             raise ValueError("Tensor list must be nonempty")
         for tensor in tensors:
+            if not tensor.is_cuda:
+                raise ValueError("Tensors must be CUDA and dense")
             _check_dtype(tensor)
             if tensor.device != tensors[0].device:
                 raise ValueError("Expected list of tensors on the same device")
@@ -339,7 +341,7 @@ def _only(items: list[Any]) -> Any:
 
 
 def _strided(tensor: Tensor) -> Tensor:
-    if not tensor.is_cuda or tensor.layout is not torch.strided:
+    if tensor.layout is not torch.strided:
         raise ValueError("Tensors must be CUDA and dense")
     if tensor.numel() and not tensor.untyped_storage().nbytes():
         raise RuntimeError("The tensor has a non-zero number of elements, but its data is not allocated yet.")

@@ -1,0 +1,239 @@
+"""Notes each block of GPU memory: when it lived, what it held, and which module it belongs to."""
+
+from __future__ import annotations
+
+import bisect
+import sys
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import takewhile
+from types import FrameType
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from everyrank._core.compat import torch_memory, torch_modules, torch_tensors
+from everyrank._core.system import frames
+from everyrank._rank.inspection import modules
+from everyrank._tools.fit import records
+from everyrank._tools.fit.records import Memory, Moment, Sample
+from everyrank._tools.fit.steps import Steps
+from everyrank._virtual_gpu import hollow, memory_counts, runtime
+
+_MOST_SAMPLES = 1500
+
+
+@dataclass(slots=True, eq=False)
+class _Block:
+    size: int
+    kind: str
+    module: str
+    moment: Moment
+    allocated: int
+    """This and the next are the card's, with this block."""
+    reserved: int
+    freed_at: int = sys.maxsize
+    """How many blocks the card had had by then."""
+
+
+class Ledger:
+    """It has no hook in any module, so the compiler sees the program as it is. It reads the stack instead."""
+
+    def __init__(self, steps: Steps) -> None:
+        self._steps = steps
+        self._blocks: dict[int, list[_Block]] = defaultdict(list)
+        self._alive: dict[int, tuple[_Block, list[_Block]]] = {}
+        self._paths: dict[int, str] = {}
+        self._named: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
+        self._roots: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
+        self._node_numbers: list[int] = []
+        self._node_modules: list[str] = []
+        self._awaiting_gradients: deque[tuple[nn.Parameter, str]] = deque(maxlen=8)
+
+    def install(self) -> None:
+        self._steps.around_update = self._label_optimizer
+        hollow.watch_blocks(self._taken)
+
+    def module_now(self) -> str:
+        return self._look(sys._getframe())[0].module
+
+    def communicated(self, tensors: Iterable[torch.Tensor]) -> None:
+        for block in map(self._block_of, tensors):
+            if (
+                block
+                and block.kind in (records.OTHER, records.ACTIVATIONS)
+                and block.moment.phase != "forward"
+            ):
+                block.kind = records.BUFFERS
+
+    def close(self) -> Memory | None:
+        """Of the GPU that this rank needs most of."""
+        if not self._blocks:
+            return None
+        for root in modules.LiveModules().roots():
+            self._label_model(root)
+        device = max(self._blocks, key=lambda each: max(block.reserved for block in self._blocks[each]))
+        blocks = self._blocks[device]
+        peak = max(range(len(blocks)), key=lambda at: blocks[at].allocated)
+        by_kind, by_module = Counter[str](), Counter[str]()
+        for block in blocks[: peak + 1]:
+            if block.freed_at > peak:
+                by_kind[block.kind] += block.size
+                by_module[block.module] += block.size
+        # cuBLAS's workspaces, and what the allocator rounds up.
+        by_kind[records.OTHER] += blocks[peak].allocated - by_kind.total()
+        by_module.pop("", None)
+        levels = memory_counts.levels(device)
+        return Memory(
+            str(runtime.physical_index(device)),
+            levels.limit,
+            blocks[peak].allocated,
+            max(block.reserved for block in blocks),
+            levels.retries,
+            blocks[peak].moment,
+            {kind: by_kind[kind] for kind in records.KINDS},
+            dict(by_module.most_common()),
+            _timeline(blocks),
+        )
+
+    def _taken(self, address: int, size: int, device: int, freed: list[int]) -> None:
+        for gone in freed:
+            if (entry := self._alive.pop(gone, None)) is not None:
+                entry[0].freed_at = len(entry[1])
+        moment, kind = self._look(sys._getframe(1) if sys._getframe().f_back else None)
+        levels, blocks = memory_counts.levels(device), self._blocks[device]
+        blocks.append(_Block(size, kind, moment.module, moment, levels.allocated, levels.reserved))
+        self._alive[address] = blocks[-1], blocks
+        if moment.phase == "forward":
+            self._node_numbers.append(torch_memory.next_node_number())
+            self._node_modules.append(moment.module)
+
+    def _look(self, frame: FrameType | None) -> tuple[Moment, str]:
+        """Where the program is, and what a new block most likely holds."""
+        calls, kind = [], ""
+        while frame is not None:
+            if frame.f_code is torch_memory.MODULE_CALL:
+                calls.append(frame)
+            elif not kind and not calls:
+                kind = _kinds[frame.f_code]
+            frame = frame.f_back
+        node, steps = torch_memory.running_node(), self._steps
+        module = self._path_of(calls) if calls else ""
+        if node is not None:
+            phase, likely = "backward", records.ACTIVATIONS
+            module = module or self._maker_of(node)
+            self._label_gradients(node, module)
+        elif calls or (steps.is_forward and torch.is_grad_enabled()):
+            phase, likely = "forward", records.ACTIVATIONS
+            steps.pass_begins(forward=True)
+        elif steps.is_updating:
+            phase, likely = "optimizer", records.TEMPORARIES
+        else:
+            phase, likely = "other" if steps.current else "set-up", records.OTHER
+        return Moment(steps.current, phase, frames.user_line(), module), kind or likely
+
+    def _path_of(self, calls: list[FrameType]) -> str:
+        """`calls` go from the innermost module outwards."""
+        innermost = torch_memory.called_module(calls[0])
+        if id(innermost) not in self._named:
+            for root in map(torch_memory.called_module, reversed(calls)):
+                if id(root) not in self._named:
+                    self._roots[id(root)] = root
+                    for path, module in modules.named_modules(root):
+                        if self._named.setdefault(id(module), module) is module:
+                            self._paths[id(module)] = _shown(path, module)
+                    self._label_model(root, spare=records.BUFFERS)
+        return self._paths[id(innermost)]
+
+    def _maker_of(self, node: Any) -> str:
+        at = bisect.bisect_right(self._node_numbers, torch_memory.number_of(node))
+        return self._node_modules[at] if at < len(self._node_modules) else ""
+
+    def _label_gradients(self, node: Any, module: str) -> None:
+        """FSDP frees whole gradients long before the optimizer could be asked about them."""
+        with torch_tensors.plain_tensors():
+            for parameter, owner in self._awaiting_gradients:
+                self._label(parameter.grad, records.GRADIENTS, owner)
+        self._awaiting_gradients.extend((each, module) for each in torch_memory.parameters_after(node))
+
+    def _label_model(self, root: nn.Module, spare: str = "") -> dict[int, str]:
+        """Returns the module of each tensor, by its id."""
+        owners = {}
+        with torch_tensors.plain_tensors():
+            for path, module in modules.named_modules(root):
+                shown = _shown(path, module)
+                for tensor in (torch_modules.parameters(module) | torch_modules.buffers(module)).values():
+                    owners[id(tensor)] = shown
+                    self._label(tensor, records.WEIGHTS, shown, spare)
+                    self._label(tensor.grad if tensor.is_leaf else None, records.GRADIENTS, shown)
+        return owners
+
+    def _label_optimizer(self, optimizer: Optimizer) -> None:
+        owners: dict[int, str] = {}
+        for root in list(self._roots.values()):
+            owners |= self._label_model(root)
+        with torch_tensors.plain_tensors():
+            for parameter in (each for group in optimizer.param_groups for each in group["params"]):
+                module = owners.get(id(parameter), "")
+                # What it updates beside a model's own weights is their copy in float32.
+                self._label(parameter, records.STATE if owners else records.WEIGHTS, module, records.WEIGHTS)
+                self._label(parameter.grad, records.GRADIENTS, module)
+                for value in getattr(optimizer, "state", {}).get(parameter, {}).values():
+                    self._label(value, records.STATE, module)
+
+    def _label(self, tensor: object, kind: str, module: str, spare: str = "") -> None:
+        for block in map(self._block_of, torch_memory.plain_parts(tensor)):
+            if block is not None and block.kind != spare:
+                # A flat buffer serves many modules.
+                shared = block.kind == kind and block.module and block.module != module
+                block.kind, block.module = kind, _common(block.module, module) if shared else module
+
+    def _block_of(self, tensor: torch.Tensor) -> _Block | None:
+        entry = self._alive.get(tensor.data_ptr() - tensor.storage_offset() * tensor.itemsize)
+        return entry and entry[0]
+
+
+class _KindsOfCode(dict[Any, str]):
+    def __missing__(self, code: Any) -> str:
+        kind = ""
+        if torch_memory.makes_weights(code):
+            kind = records.WEIGHTS
+        elif torch_memory.makes_buffers(code):
+            kind = records.BUFFERS
+        self[code] = kind
+        return kind
+
+
+_kinds = _KindsOfCode()
+
+
+def _shown(path: str, module: nn.Module) -> str:
+    return path.removesuffix(modules.WRAPPER).removesuffix(".") or type(modules.unwrapped(module)).__name__
+
+
+def _common(one: str, other: str) -> str:
+    pairs = takewhile(lambda pair: pair[0] == pair[1], zip(one.split("."), other.split("."), strict=False))
+    return ".".join(word for word, _ in pairs) or "(several)"
+
+
+def _timeline(blocks: list[_Block]) -> list[Sample]:
+    """The highest of each few blocks."""
+    freed = defaultdict(list)
+    for block in blocks:
+        freed[block.freed_at].append(block)
+    each = -(-len(blocks) // _MOST_SAMPLES)
+    now, samples, highest = dict.fromkeys(records.KINDS, 0), {}, {}
+    for at, block in enumerate(blocks):
+        for gone in freed.get(at, ()):
+            now[gone.kind] -= gone.size
+        now[block.kind] += block.size
+        if block.allocated > highest.get(at // each, 0):
+            highest[at // each] = block.allocated
+            *known, _ = now.values()
+            by_kind = (*known, block.allocated - sum(known))
+            samples[at // each] = Sample(block.moment.step, block.moment.phase, block.reserved, by_kind)
+    return list(samples.values())

@@ -1,0 +1,211 @@
+"""What a prediction concludes, what it guesses, and what it keeps from the program's files."""
+
+import json
+import os
+import resource
+import shutil
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import everyrank
+from everyrank._front.cli.main import main
+
+GiB = 1 << 30
+TRAINING = """
+import itertools, torch
+from torch import nn
+model = nn.Sequential(nn.Linear(32768, 32768, bias=False), nn.ReLU()).cuda()
+optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+for step in itertools.count():
+    print("step", step)
+    model(torch.randn(8192, 32768, device="cuda")).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+@pytest.fixture
+def fit(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def run(script, *options):
+        Path("train.py").write_text(textwrap.dedent(script))
+        status = main(["fit", *options, "train.py"])
+        return status, "".join(capsys.readouterr())
+
+    return run
+
+
+def test_a_run_that_does_not_fit_goes_on_and_says_by_how_much(fit):
+    status, text = fit(TRAINING, "--virtual-gpu-memory", "10GiB", "--json", "f.json", "--report", "f.html")
+    assert status == 1
+    assert "It does not fit: rank 0 needs" in text
+    assert "step 2" in text
+    assert "step 3\n" not in text
+    document = json.loads(Path("f.json").read_text())
+    (only,) = document["classes"]
+    assert (document["version"], document["verdict"]) == (1, "does not fit")
+    assert document["room"] == 10 * GiB - only["reserved"] - only["allowance"]["context"] < -2 * GiB
+    peak = only["peak"]
+    assert (peak["step"], peak["phase"], peak["line"], peak["module"]) == (2, "backward", "train.py:8", "0")
+    assert [peak["by_kind"][kind] for kind in ("weights", "gradients", "optimizer state")] == [4 * GiB] * 3
+    assert sum(peak["by_kind"].values()) == only["allocated"]
+    assert "<polygon" in Path("f.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("script", "options", "status", "phrase"),
+    [
+        (TRAINING, ["--steps", "1"], 0, "Only one optimizer step ran"),
+        ("import torch; torch.ones(3)", [], 2, "put no tensor on a GPU"),
+        ("import torch; torch.ones(3).cuda(); 1 / 0", [], 2, "ZeroDivisionError"),
+        ("", ["-n", "12"], 2, "12 ranks cannot be spread evenly"),
+        ("", ["--run-ranks", "1"], 2, "a list of ranks below 1"),
+        ("", ["--json", "no/such.json"], 2, "cannot be written"),
+        (
+            """
+            import torch
+            error = torch.randn(1 << 20, device="cuda").norm()
+            while error > 0.1:
+                error = error * 1
+            """,
+            [],
+            2,
+            "train.py:4 seems to loop on a value that was not computed",
+        ),
+    ],
+    ids=["one step", "no GPU", "error", "nodes", "ranks", "file", "loop"],
+)
+def test_statuses(fit, script, options, status, phrase):
+    found, text = fit(script, *options)
+    assert (found, phrase in text) == (status, True), text
+
+
+def test_a_budget():
+    def program(world):
+        torch.empty((1 + world.rank) << 20, device="cuda")
+
+    with pytest.raises(AssertionError, match=r"rank 1 needs 2\.0 MiB more"):
+        everyrank.assert_fits(program, 2, virtual_gpu_memory="6MiB")
+
+
+@pytest.mark.parametrize("own_groups", [False, True])
+def test_uneven_shards_that_would_hang_are_found_among_512_ranks(own_groups):
+    def program(world):
+        group = dist.new_subgroups(64)[0] if own_groups else None
+        rows = torch.empty(1_000_001, 4096, device="meta").chunk(world.size)[world.rank]
+        dist.all_reduce(torch.ones(rows.shape, device="cuda"), group=group)
+
+    with pytest.raises(everyrank.WorldError, match=r"(?s)would hang.*argument-mismatch.*rank 511 "):
+        everyrank.assert_fits(program, 512)
+
+
+def test_a_deadlock_names_the_ranks_by_their_own_numbers():
+    def program(world):
+        if world.rank:
+            dist.barrier()
+
+    with pytest.raises(everyrank.WorldError, match=r"(?s)would hang.*[Rr]ank 63.*peer-finished"):
+        everyrank.assert_fits(program, 64)
+
+
+def test_what_stand_ins_answer(capsys):
+    def program(world):
+        tokens, mean = torch.tensor([7], device="cuda"), torch.tensor([2.0], device="cuda")
+        dist.all_reduce(tokens)
+        dist.all_reduce(mean, dist.ReduceOp.AVG)
+        assert (tokens.item(), mean.item()) == (7 * 64, 2)
+        for group in (None, dist.new_group(backend="gloo")):
+            names, sent = [None] * 64, [f"from {world.rank}"]
+            dist.all_gather_object(names, "x" * world.rank, group)
+            dist.broadcast_object_list(sent, 5, group)
+            assert (names[0], names[5], names[63], sent) == ("", "x" * 5, "x" * 63, ["from 5"])
+            assert None not in names
+            dist.barrier(group)
+
+    assert len(everyrank.assert_fits(program, 64)) == 64
+    text = capsys.readouterr().out
+    assert "only ranks 0, 5, 63 ran" in text
+    assert "an answer for ranks that did not run" in text
+
+
+def test_values_that_were_not_computed_are_stated_and_listed(fit):
+    status, text = fit(
+        """
+        import torch
+        x = torch.randn(4096, 4096, device="cuda")
+        assert torch.arange(1 << 20, device="cuda").sum().item() == (1 << 19) * ((1 << 20) - 1)
+        assert (torch.full([9], 2.0, device="cuda") ** 2).sum().item() == 36
+        assert x.isfinite().all() and not x.isnan().any()
+        assert (2 * x.mean()).cpu().numpy() == 2
+        assert x[:, :64].topk(8).indices.flatten().float().histc(64, 0, 63).tolist() == [512] * 64
+        assert len(x[x[:, 0] > 0]) == 4096
+        assert x[0, :2].tolist() == [1, 1]
+        """
+    )
+    assert status == 0, text
+    listed = {line.split()[0] for line in text.splitlines() if line.startswith("  train.py:")}
+    assert listed == {f"train.py:{number}:" for number in range(6, 11)}
+
+
+def test_the_programs_files_stay_as_they_were(tmp_path):
+    def program(world):
+        os.chdir(tmp_path)
+        state = nn.Linear(8192, 8192).cuda().state_dict()
+        torch.save(state, "run/last.pt")
+        assert torch.load("run/last.pt")["weight"].shape == (8192, 8192)
+        os.makedirs("run/new.tmp")
+        with open("run/new.tmp/model.pt", "wb") as file:
+            torch.save(state, file)
+        os.rename("run/new.tmp", "run/new")
+        assert os.listdir("run/new") == ["model.pt"]
+        with open("run/log", "a") as log:
+            log.write(" and more")
+        assert Path("run/log").read_text() == "real and more"
+        os.symlink("old", "run/latest")
+        Path("run/latest/weights").write_text("made up")
+        os.replace("run/log", "run/old/weights")
+        shutil.rmtree("run/old")
+        assert sorted(path.name for path in Path("run").glob("*")) == ["last.pt", "latest", "new"]
+
+    (tmp_path / "run/old").mkdir(parents=True)
+    for name in ("last.pt", "log", "old/weights"):
+        (tmp_path / "run" / name).write_text("real")
+
+    def files():
+        return {path: path.is_file() and path.read_text() for path in tmp_path.rglob("*")}
+
+    before = files()
+    everyrank.assert_fits(program, 1)
+    assert files() == before
+
+
+@pytest.mark.parametrize("how", ["torch", "mapped", "safetensors"])
+def test_the_host_holds_neither_a_model_nor_the_file_that_it_is_loaded_from(tmp_path, how):
+    def program(world):
+        from safetensors.torch import load_file
+
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        model = nn.Linear(65536, 262144, bias=False)
+        if how == "safetensors":
+            model.load_state_dict(load_file(path, device="cuda"))
+        else:
+            model.load_state_dict(torch.load(path, map_location="cuda", mmap=how == "mapped"))
+        assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 300_000
+
+    path, size = tmp_path / "weights", 64 * GiB
+    if how == "safetensors":
+        header = json.dumps({"weight": {"dtype": "F32", "shape": [262144, 65536], "data_offsets": [0, size]}})
+        path.write_bytes((256).to_bytes(8, "little") + header.encode().ljust(256))
+        os.truncate(path, 264 + size)
+    else:
+        with torch._subclasses.FakeTensorMode():
+            state = {"weight": torch.empty(262144, 65536)}
+        with torch.serialization.skip_data(materialize_fake_tensors=True):
+            torch.save(state, path)
+    assert everyrank.assert_fits(program, 1)[0].allocated == size
