@@ -115,7 +115,7 @@ def predict(
     from everyrank._tools.fit.job import FitJob
 
     assert spec.virtual is not None
-    # The job selects its device and makes its group, as a rank of the whole world. Advice would judge guesses.
+    # The job selects its device and makes its group, as in the whole world. Advice would judge guesses.
     plain = replace(spec, init=False, script=True, share_devices=True, ignore=(*spec.ignore, "advice"))
     most = max(MOST_RUNNING, len(cast.running))
     while True:
