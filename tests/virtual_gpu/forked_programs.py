@@ -343,6 +343,7 @@ def test_with_no_reporter_a_warning_is_pythons():
         (lambda x: torch.cudnn_grid_sampler(x, x), "aten::cudnn_grid_sampler"),
         (lambda x: x.to_sparse_csr(), "aten::_to_sparse_csr"),
         (lambda x: torch.nested.nested_tensor([x]) + 1, "aten::"),
+        (lambda x: torch.nested.as_nested_tensor([x.requires_grad_()]) + 1, "aten::"),
         (lambda x: torch.cuda.jiterator._create_jit_fn(KERNEL)(x), "jiterator"),
         (lambda x: torch.multiprocessing.reductions.reduce_tensor(x), "Sharing a CUDA tensor"),
         (lambda x: torch.cuda.tunable.get_results(), "_cuda_tunableop_get_results"),

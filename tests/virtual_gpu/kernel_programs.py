@@ -142,6 +142,13 @@ def test_packed_documents(window):
     )
 
 
+def test_a_document_longer_than_the_longest():
+    query = torch.ones(129, 1, 8, device="cuda", dtype=torch.half)
+    starts = torch.tensor([0, 129], device="cuda", dtype=torch.int32)
+    with pytest.raises(RuntimeError, match="129 queries, which is more than max_seqlen_q"):
+        torch.ops.aten._flash_attention_forward(*[query] * 3, starts, starts, 64, 129, 0.0, False, False)
+
+
 @pytest.mark.parametrize("dtype", [torch.half, torch.float])
 def test_jagged_tensors(dtype):
     def attend(*values):
@@ -172,6 +179,23 @@ def test_compiled_flex_attention_holds_no_scores():
     check(compiled)
     scores = 4 * 512 * 512 * 4
     assert peak_of(lambda: check(compiled)) < scores < peak_of(lambda: check(flex_attention))
+
+
+def test_compiled_flex_attention_in_a_cuda_graph():
+    documents, query = torch.arange(16, device="cuda") // 5, torch.randn(1, 2, 16, 16, device="cuda")
+    mask = create_block_mask(lambda b, h, query, key: documents[query] == documents[key], None, None, 16, 16)
+    compiled, graph = torch.compile(flex_attention, dynamic=False), torch.cuda.CUDAGraph()
+
+    def step():
+        leaf = query.detach().requires_grad_()
+        return torch.autograd.grad(compiled(leaf, leaf, leaf, block_mask=mask).square().sum(), leaf)
+
+    step()
+    with torch.cuda.graph(graph):
+        gradient = step()
+    query.normal_()
+    graph.replay()
+    assert_close(gradient, step())
 
 
 @pytest.mark.parametrize(("dtype", "groups"), [(torch.float, 4), (torch.bfloat16, 2)])

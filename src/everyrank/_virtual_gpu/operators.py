@@ -244,6 +244,20 @@ for _name in ("mm", "bmm", "addmm", "baddbmm"):
 # Others.
 
 
+def _serve_layout_of_nested(name: str) -> None:
+    """Autograd asks for this where a refusal would abort the process. The next operator refuses."""
+
+    def ask(tensor: Tensor) -> Any:
+        on_host = torch.DispatchKeySet(torch.DispatchKey.NestedTensorCPU)
+        return getattr(torch.ops.aten, name).default.redispatch(on_host, tensor)
+
+    _kernels.append((name, "NestedTensorCUDA", ask))
+
+
+for _name in ("size", "strides", "storage_offsets"):
+    _serve_layout_of_nested(f"_nested_tensor_{_name}")
+
+
 @kernel(
     "_use_cudnn_ctc_loss", "_use_cudnn_ctc_loss.Tensor", "_use_miopen_ctc_loss", "_use_miopen_ctc_loss.Tensor"
 )

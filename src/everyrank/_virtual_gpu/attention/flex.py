@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from everyrank._virtual_gpu import memory_counts
 
@@ -37,4 +38,20 @@ def _is_uncompiled() -> bool:
 
 
 def _run(unfused: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    return (unfused if _UNFUSED in options else memory_counts.as_one_kernel(unfused))(*arguments)
+    if _UNFUSED in options:
+        return unfused(*arguments)
+    with _NumbersOn(arguments[0].device):
+        return memory_counts.as_one_kernel(unfused)(*arguments)
+
+
+class _NumbersOn(TorchFunctionMode):
+    """The unfused code copies its constants from the host. The kernel does not, and so it never waits."""
+
+    def __init__(self, device: torch.device):
+        self._device = device
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        keywords = keywords or {}
+        if function is torch.tensor and isinstance(arguments[0], int | float):
+            return torch.full((), arguments[0], dtype=keywords.get("dtype"), device=self._device)
+        return function(*arguments, **keywords)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,7 +21,14 @@ _HALVES = (torch.float16, torch.bfloat16)
 # These two launch the kernels, on tensors that are [batch, head, position, width].
 
 
-def _attend(settings: Settings, seed: Tensor, output: Tensor, logsumexp: Tensor, **inputs: Any) -> None:
+def _attend(
+    settings: Settings,
+    seed: Tensor,
+    output: Tensor,
+    logsumexp: Tensor,
+    longest: float = math.inf,
+    **inputs: Any,
+) -> None:
     def run(
         query: Tensor,
         key: Tensor,
@@ -34,6 +42,11 @@ def _attend(settings: Settings, seed: Tensor, output: Tensor, logsumexp: Tensor,
         output.zero_()
         logsumexp.zero_()
         for number, queries, keys in _sequences(seed, **packing):
+            if (length := queries(query).size(2)) > longest:
+                raise RuntimeError(
+                    f"A sequence has {length} queries, which is more than max_seqlen_q. A GPU would leave "
+                    "the output of the last ones unwritten."
+                )
             results = arithmetic.forward(settings, number, queries(query), keys(key), keys(value), bias)
             queries(output).copy_(results[0])
             queries(logsumexp)[..., : results[1].size(2)].copy_(results[1][..., : logsumexp.size(2)])
@@ -198,6 +211,8 @@ def _flash_into(
     state = _new_seed(query, dropout, 2).view(torch.uint64)
     _attend(
         *(_flash_settings(dropout, causal, options), state, _unpacked(output), logsumexp),
+        # The kernel is launched for whole blocks of queries.
+        longest=math.inf if query_starts is None else most_queries + -most_queries % 128,
         query=_unpacked(query),
         key=_unpacked(key),
         value=_unpacked(value),
