@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from everyrank._launch.fast_spawn.attached import AttachedProcess
 from everyrank._launch.fast_spawn.exit_statuses import StatusWatcher
 
 PROGRAM = """
@@ -71,3 +72,13 @@ def test_only_a_look_at_a_failure_counts(tmp_path, line):
             undo()
         assert bool(seen) is (command == "false" and line in LOOKING)
     assert (os.waitpid, dict(vars(subprocess.Popen))) == before
+
+
+def test_the_code_of_a_rank_that_nobody_has_waited_for():
+    with subprocess.Popen(["sh", "-c", "read go; exit 2"], stdin=subprocess.PIPE) as process:
+        rank = AttachedProcess(*[None] * 6, process.pid)
+        assert rank.true_exit_code() is None
+        process.stdin.close()
+        os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+        assert rank.true_exit_code() == 2
+        rank.forget()

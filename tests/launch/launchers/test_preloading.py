@@ -61,6 +61,11 @@ def run(tmp_path_factory):
     )
     (folder / "site-packages" / "tabled.py").write_text(SLOW + "import torch\nTABLE = torch.zeros(1)")
     (folder / "site-packages" / "compiled.py").write_text(SLOW + AS_CYTHON)
+    (folder / "site-packages" / "vendor").mkdir()
+    (folder / "site-packages" / "vendor" / "vendored.py").touch()
+    (folder / "site-packages" / "vendors.py").write_text(
+        SLOW + "import sys\nsys.path.append(os.path.dirname(__file__) + '/vendor')\nimport vendored"
+    )
     checks = (
         "    assert os.environ['SET_ON_IMPORT'] == 'yes' and module.FLAVOUR == os.environ.get('FLAVOUR')\n"
     )
@@ -87,6 +92,7 @@ def run(tmp_path_factory):
         test_k_compiled=HEAD
         + imports("compiled", [False], name="compiled")
         + imports("compiled", [True], name="after_another", more=AS_CYTHON),
+        test_l_vendors=HEAD + imports("vendors", [False, True], name="vendors"),
         test_g_own=HEAD + imports("own", [False, False], name="own"),
         **{
             f"test_h_{name}": HEAD + imports(name, [False, False], name=name)
@@ -100,7 +106,7 @@ def run(tmp_path_factory):
 
 
 def test_each_test_gets_what_it_would_have_imported_itself(run):
-    run.expect_all_passed(26)
+    run.expect_all_passed(28)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,8 @@ from everyrank._launch.supervisor.rank_process import RankProcess
 # Of linux/pidfd.h. The kernel has kept a process's exit status since 6.15.
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 1 << 3
 _PIDFD_INFO = struct.Struct("Q52xi")
+# Places in /proc/PID/stat, counted from the one after the name, and a flag of linux/sched.h.
+_FLAGS, _EXIT_STATUS, _EXITING = 6, 49, 0x4
 _FOR_DEATH = 1.0
 
 
@@ -35,9 +37,14 @@ class AttachedProcess(RankProcess):
                 os.kill(self.pid, signal.SIGKILL)
 
     def true_exit_code(self) -> int | None:
-        """None until its parent has waited for it, and on an older kernel."""
+        """None while it runs, and on an older kernel once its parent has waited for it."""
         import fcntl
 
+        # First, since it may be reaped meanwhile. An orphan may never be.
+        with suppress(OSError), open(f"/proc/{self.pid}/stat", "rb") as stat:
+            fields = stat.read().rpartition(b")")[2].split()
+            if int(fields[_FLAGS]) & _EXITING:
+                return os.waitstatus_to_exitcode(int(fields[_EXIT_STATUS]))
         if self._pidfd is not None:
             with suppress(OSError):
                 answer = fcntl.ioctl(self._pidfd, _PIDFD_GET_INFO, _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0))

@@ -51,7 +51,7 @@ def warm_up(named: tuple[str, ...]) -> list[Hazard]:
     hazards = preloading.warm(preloading.LAZY, (), None, required=("torch", *named))
     files = {name: file_of(module) for name, module in sys.modules.items() if "." not in name}
     found = {name: file for name, file in files.items() if file and name not in _CHECKED_APART}
-    _own_modules = partial(conditions.places, found, tuple(sys.path))
+    _own_modules = partial(conditions.places, found, tuple(sys.path), {})
     return hazards
 
 

@@ -10,8 +10,8 @@ import subprocess
 import sys
 from collections import deque
 from collections.abc import Callable
-from contextlib import ExitStack
-from functools import partial
+from contextlib import ExitStack, suppress
+from functools import lru_cache, partial
 from multiprocessing.process import BaseProcess
 from types import FrameType
 from typing import Any
@@ -127,11 +127,22 @@ def _watched_attribute(name: str, on_read: Callable[[Any, FrameType], None]) -> 
 
 def _is_used(name: str, frame: FrameType) -> bool:
     """False if the frame's line drops what `name` gives it, or only asks whether that is None."""
-    try:
-        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
-    except (SyntaxError, ValueError):
-        return True
-    parents = {child: parent for parent in ast.walk(tree) for child in ast.iter_child_nodes(parent)}
+    return _is_used_at(
+        name, "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)), frame.f_lineno
+    )
+
+
+@lru_cache(maxsize=4)
+def _parents(source: str) -> dict[ast.AST, ast.AST]:
+    with suppress(SyntaxError, ValueError):
+        return {child: node for node in ast.walk(ast.parse(source)) for child in ast.iter_child_nodes(node)}
+    return {}
+
+
+# torch's harness asks many times for each skip, and its file takes as long to parse as a test to run.
+@lru_cache
+def _is_used_at(name: str, source: str, line: int) -> bool:
+    parents = _parents(source)
 
     def is_dropped(node: ast.AST) -> bool:
         match parent := parents[node]:
@@ -145,7 +156,7 @@ def _is_used(name: str, frame: FrameType) -> bool:
 
     def is_running(node: ast.AST) -> bool:
         whole: Any = parents[node] if isinstance(parents[node], ast.Call) else node
-        return bool(whole.lineno <= frame.f_lineno <= whole.end_lineno)
+        return bool(whole.lineno <= line <= whole.end_lineno)
 
     named = [node for node in parents if name in (getattr(node, "attr", None), getattr(node, "id", None))]
     uses = list(filter(is_running, named))

@@ -120,10 +120,17 @@ def no_group(module: str, _: Situation) -> str | None:
     return LOOKS_AT_GROUP.format(module) if in_group() else None
 
 
-def places(found: Mapping[str, str | None], path: tuple[str, ...], now: Situation) -> str | None:
-    """`found` has the file, if any, that each top-level name led to when sys.path was `path`."""
+def places(
+    found: Mapping[str, str | None], path: tuple[str, ...], lenders: Mapping[str, str], now: Situation
+) -> str | None:
+    """`found` has the file, if any, that each top-level name led to when sys.path was `path`.
+
+    `lenders` has the folders that outer imports had added, which a fork adds only after this one.
+    """
+    lent = [folder for folder, lender in lenders.items() if now.brings(lender)]
     for name in found.keys() & now.unsettled_names(path):
-        origin = getattr(PathFinder.find_spec(name), "origin", None)
+        search = [*(one for one in lent if one == path[0]), *sys.path, *lent]
+        origin = getattr(PathFinder.find_spec(name, search), "origin", None)
         if origin != found[name]:
             return f"{origin} hides the preloaded {name}" if origin else f"{name} is not on the import path"
     return None

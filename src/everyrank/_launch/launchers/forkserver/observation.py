@@ -23,7 +23,7 @@ from everyrank._rank.worker import process_state
 
 
 class Observation:
-    def __init__(self, name: str, environment: dict[str, str]) -> None:
+    def __init__(self, name: str, environment: dict[str, str], outer: Observation | None) -> None:
         """`environment` is from before the outermost import, since libraries set variables for each other."""
         self.name = name
         self.needs = {name.rpartition(".")[0]}
@@ -46,7 +46,10 @@ class Observation:
         self._borrowings: list[Condition] = []
         self._environment = environment
         self._stored = _stored_environment()
-        self._path, self._filters, self._seed = tuple(sys.path), list(warnings.filters), _seed()
+        self.path, self._filters, self._seed = tuple(sys.path), list(warnings.filters), _seed()
+        self.lenders: dict[str, str] = outer.lenders if outer else {}
+        if outer and self.path != outer.path:
+            self.lenders = dict.fromkeys(set(self.path) - set(outer.path), outer.name) | self.lenders
 
     def note_read(self, name: str) -> None:
         self.variables[name] |= {self._environment.get(name), _variable(name)}
@@ -103,7 +106,7 @@ class Observation:
         if name in conditions.NATIVE:
             yield partial(conditions.native_variables, name, self._environment)
         if self.found:
-            yield partial(conditions.places, dict(self.found), self._path)
+            yield partial(conditions.places, dict(self.found), self.path, self.lenders)
         for ask, path in self.looks:
             yield partial(conditions.file, name, ask, path, conditions.answer(ask, path))
         for condition, *arguments in self.questions:
@@ -114,8 +117,8 @@ class Observation:
         if (stored := _stored_environment()) != self._stored:
             for key, value in stored.items() - self._stored.items():
                 yield _set_variable, os.fsdecode(key), os.fsdecode(value)
-        if tuple(sys.path) != self._path:
-            yield from ((_add_folder, one, one == sys.path[0]) for one in sys.path if one not in self._path)
+        if tuple(sys.path) != self.path:
+            yield from ((_add_folder, one, one == sys.path[0]) for one in sys.path if one not in self.path)
         if warnings.filters != self._filters:
             yield from ((_add_filter, *one) for one in warnings.filters[::-1] if one not in self._filters)
         if self._seed not in (None, _seed()):

@@ -209,7 +209,7 @@ class ImportObserver:
             else:
                 self._patches.remember_loaded()
                 self._environment = self._environment if stack else unwatched_copy()
-                self._stack = [*stack, Observation(name, self._environment)]
+                self._stack = [*stack, Observation(name, self._environment, stack[-1] if stack else None)]
                 if stack and stack[-1].name in self._patches.on_demand:
                     self._patches.on_demand.add(name)
             try:
