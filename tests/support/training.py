@@ -133,6 +133,55 @@ def head_outside_ddp(world, folder, bug):
         update(optimizer, F.mse_loss(head(body(x)), y))
 
 
+@wrong("replicas-drift", "from the start", "DDP does not", "head.weight")
+def head_outside_ddp_with_a_seed_for_each_rank(world, folder, bug):
+    body = DDP(mlp(outputs=3))
+    head = nn.Linear(3, 1)  # <-
+    head = head if bug else DDP(head)
+    train(lambda x: head(body(x)), batches(world.rank), sgd(body, head))
+
+
+@wrong("replicas-drift", "alpha differs", "never reduced")
+def constant_weight_with_a_loss_of_its_own(world, folder, bug):
+    model, alpha = DDP(mlp()), torch.zeros(1, requires_grad=True)
+    optimizer, own = sgd(model), torch.optim.SGD([alpha], lr=0.1)
+    for x, y in batches(world.rank):
+        update(optimizer, loss := F.mse_loss(model(x), y))
+        (alpha * loss.item()).sum().backward()
+        average([] if bug else [alpha.grad])
+        own.step()  # <-
+
+
+@wrong("replicas-drift", "were frozen when DDP wrapped")
+def weights_that_are_unfrozen_inside_ddp(world, folder, bug):
+    (net := mlp())[0].requires_grad_(False)
+    model = DDP(net)  # <-
+    train(model, batches(world.rank), optimizer := sgd(net))
+    net.requires_grad_(True)
+    train(model if bug else DDP(net), batches(world.rank)[:2], optimizer)
+
+
+@wrong("replicas-drift", "ran under no_sync")
+def a_last_step_with_too_few_micro_batches(world, folder, bug):
+    optimizer = sgd(model := DDP(mlp()))
+    for at, (x, y) in enumerate(batches(world.rank, rows=88), 1):
+        steps = at % 2 == 0 or at == 11
+        with model.no_sync() if at % 2 and (bug or not steps) else contextlib.nullcontext():  # <-
+            F.mse_loss(model(x), y).backward()
+        if steps:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+@wrong("replicas-drift", "Only rank 0 loaded them")
+def best_weights_loaded_on_one_rank_for_an_evaluation_on_all(world, folder, bug):
+    best = copy.deepcopy((model := DDP(mlp())).state_dict())
+    train(model, batches(world.rank))
+    if world.rank == 0 or not bug:
+        model.load_state_dict(best)  # <-
+    average([model.module(torch.ones(4)).detach()])
+
+
 @wrong("replicas-drift", "temperature differs", "DDP does not")
 def weight_of_the_loss_outside_ddp(world, folder, bug):
     model, temperature = DDP(mlp()), nn.Parameter(torch.ones(()))
@@ -486,6 +535,43 @@ def seed_of_the_sampler_differs(world, folder, bug):
     train(DDP(mlp()), DataLoader(data, 4, sampler=sampler, num_workers=1))  # <-
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return map(table(96).__getitem__, self.rows)
+
+
+@wrong("shards-overlap", "of the stream of rank 0")
+def streams_that_overlap(world, folder, bug):
+    first = world.rank * (24 if bug else 48)
+    train(DDP(mlp()), DataLoader(Stream(range(first, first + 48)), 4))  # <-
+
+
+@wrong("same-batches")
+def no_sampler_and_noise_for_each_rank(world, folder, bug):
+    loader = DataLoader(data := table(), 4, sampler=None if bug else DistributedSampler(data))  # <-
+    train(DDP(mlp()), ((x + torch.randn(4, 4), y) for x, y in loader))
+
+
+@wrong("same-batches")
+def no_sampler_for_the_nodes_of_one_graph(world, folder, bug):
+    (x, y), nodes, optimizer = table().tensors, torch.arange(32), sgd(model := DDP(mlp()))
+    for some in DataLoader(nodes, 4, sampler=None if bug else DistributedSampler(nodes)):  # <-
+        update(optimizer, F.mse_loss(model(x)[some], y[some]))
+
+
+@wrong("same-randomness", "for a module's input")
+def same_noise_for_a_generator(world, folder, bug):
+    generator, critic = DDP(mlp(outputs=4)), DDP(mlp())
+    optimizer = sgd(generator, critic)
+    torch.manual_seed(0 if bug else world.rank)
+    for x, _ in batches(world.rank):
+        fake = generator(torch.randn(4, 4))  # <-
+        update(optimizer, critic(torch.cat([x, fake])).square().mean())
+
+
 @wrong("rows-left-out", "2 of the 4 shards")
 def sampler_told_too_many_ranks(world, folder, bug):
     data = table(64)
@@ -774,6 +860,42 @@ def a_dataset_and_a_split_for_each_rank(world, folder):
 def one_global_batch_that_each_rank_cuts(world, folder):
     x_and_y = ((x.chunk(2)[world.rank], y.chunk(2)[world.rank]) for x, y in DataLoader(table(), 8, True))
     train(DDP(mlp()), x_and_y)
+
+
+@correct()
+def streams_that_draw_from_few_rows(world, folder):
+    train(DDP(mlp()), DataLoader(Stream(torch.randint(96, (80,)).tolist()), 4))
+
+
+@correct()
+def a_perturbation_that_is_trained_for_each_batch(world, folder):
+    optimizer = sgd(model := DDP(mlp()))
+    for x, y in batches(world.rank):
+        delta = torch.zeros_like(x, requires_grad=True)
+        (-F.mse_loss(model.module(x + delta), y)).backward(inputs=[delta])
+        torch.optim.SGD([delta], lr=0.1).step()
+        update(optimizer, F.mse_loss(model(x + delta.detach()), y))
+
+
+@correct()
+def classes_that_are_divided_among_the_ranks(world, folder):
+    body, head = DDP(mlp(outputs=3)), nn.Linear(3, 1)
+    optimizer = sgd(body, head)
+    for x, _ in batches(world.rank):
+        features = body(x)
+        dist.all_gather(every := [torch.empty(4, 3) for _ in range(2)], features.detach())
+        every[world.rank] = features
+        update(optimizer, head(torch.cat(every)).square().mean())
+
+
+@correct()
+def best_weights_loaded_and_evaluated_on_rank_0(world, folder):
+    best = copy.deepcopy((model := DDP(mlp())).state_dict())
+    train(model, batches(world.rank))
+    if world.rank == 0:
+        model.load_state_dict(best)
+    dist.broadcast(model.module(torch.ones(4)).detach(), 0)
+    dist.barrier()
 
 
 @correct()

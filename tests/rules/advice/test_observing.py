@@ -4,6 +4,7 @@ import gc
 import pickle
 import sys
 import tempfile
+import warnings
 import weakref
 from collections.abc import Mapping
 
@@ -171,6 +172,14 @@ def a_hook_that_refers_to_its_owners(world):
     return [one() is None for one in watched]
 
 
+def the_line_of_a_warning(world):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model = DDP(mlp(), check_reduction=True)
+        torch.optim.lr_scheduler.StepLR(sgd(model), 1).step()
+    assert len(caught) == 2 and not any("everyrank/_" in one.filename for one in caught)
+
+
 def hooked_modules_inside_a_compiled_function(world):
     class Layer(nn.Linear):
         def __call__(self, x):
@@ -191,6 +200,7 @@ def hooked_modules_inside_a_compiled_function(world):
         a_length_that_draws,
         a_batch_that_draws,
         a_snapshot_of_locals,
+        the_line_of_a_warning,
         weights_that_are_swapped,
         a_hook_that_refers_to_its_owners,
         hooked_modules_inside_a_compiled_function,

@@ -9,6 +9,8 @@ from support.project import Project
 from support.training import DDP, F, batches, findings, nn
 
 from everyrank._core.model.observed import Observed
+from everyrank._rules.advice.observations import FileAccess, Step
+from everyrank._rules.advice.rules import advise
 
 SCRIPT = """
     import torch, torch.distributed as dist
@@ -70,6 +72,12 @@ def test_what_was_observed_survives_workers_that_are_killed(tmp_path, destroys, 
     run = Project(tmp_path, killing=KILLING).python("-m", "everyrank", "exec", "--check=all", "--", *command)
     assert run.code == 1 and f"see [same-batches], [{code}] above" in run.output, run.output
     assert run.output.endswith("5 optimizer steps and 5 batches.\n")
+
+
+def test_only_ranks_that_trained_leave_a_gap_when_they_are_killed():
+    wrote, stepped = FileAccess("/a", "append", ()), Step(("SGD", 0), 1, ())
+    assert advise([[wrote], [wrote]], (), killed=(0, 1)) == []
+    assert [one.code for one in advise([[stepped], [stepped]], (), killed=(0, 1))] == ["not-observed"]
 
 
 def test_totals():

@@ -41,6 +41,27 @@ def ddp_forward() -> tuple[Any, str]:
     return DistributedDataParallel, "_pre_forward"
 
 
+@uses(
+    "torch.nn.parallel.distributed._sync_module_states",
+    "torch.nn.parallel.DistributedDataParallel._ddp_init_helper",
+)
+def ddp_seams() -> tuple[tuple[Any, str], tuple[Any, str]]:
+    """Where it first broadcasts its `module`, and where it is given the parameters that it will reduce.
+
+    A wrapper around `__init__` would take the place of the user's line in torch's warnings.
+    """
+    return (torch.nn.parallel.distributed, "_sync_module_states"), (
+        DistributedDataParallel,
+        "_ddp_init_helper",
+    )
+
+
+@uses("torch.optim.lr_scheduler._enable_get_lr_call")
+def scheduler_seam() -> tuple[Any, str]:
+    """A scheduler's `step` makes one, with itself as the argument."""
+    return torch.optim.lr_scheduler._enable_get_lr_call, "__init__"
+
+
 @uses(*(f"torch.utils.data.dataloader._BaseDataLoaderIter.{name}" for name in ("_reset", "_next_index")))
 def loader_seams() -> dict[str, tuple[Any, str]]:
     """An iterator with persistent workers serves every epoch, so it may begin `again`."""
@@ -284,9 +305,9 @@ def scaler_seams() -> tuple[tuple[Any, str], tuple[Any, str]]:
 
 
 @uses("torch.nn.Module._apply")
-def rewriting_seams() -> list[tuple[Any, str]]:
-    """Where a module's weights are loaded, moved or cast."""
-    return [(torch.nn.Module, "load_state_dict"), (torch.nn.Module, "_apply")]
+def conversion_seam() -> tuple[Any, str]:
+    """Where a module's weights are moved or cast."""
+    return torch.nn.Module, "_apply"
 
 
 @uses("torch._dynamo.callback.CompilationCallbackHandler.run_start_callbacks")

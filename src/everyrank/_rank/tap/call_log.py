@@ -33,6 +33,7 @@ class _CallKind:
     traffic: Traffic | None = None
     from_anyone: bool = False
     sums: bool = False
+    pools: bool = False
     last_at: int = 0
 
 
@@ -63,6 +64,11 @@ class CallLog:
         self.has_joined = True
         self.count += 1
         self._channels[epoch] = _CallOrder(True, True, 1, 0, self.count, self.count)
+
+    @property
+    def pooled_at(self) -> int:
+        """How many calls the rank had made with its latest reduction or gather."""
+        return max((kind.last_at for kind in list(self._kinds.values()) if kind.pools), default=0)
 
     def traffic_after(self, count: int) -> frozenset[Traffic]:
         kinds = list(self._kinds.values())
@@ -99,6 +105,7 @@ class CallLog:
             self._traffic(call),
             call.op == "recv" and call.peer is None,
             call.op in REDUCTIONS and call.reduce in ("", "SUM", "AVG"),
+            call.op in (*REDUCTIONS, "all_gather", "gather") and call.group.epoch != GATE,
         )
         return kind
 

@@ -25,6 +25,10 @@ from everyrank._rules.advice.text import advice, alike, listed, not_observed
 
 _Passes = Sequence[Mapping[int, Pass]]
 """Each by rank."""
+_Rows = Mapping[int, Mapping[int, int]]
+"""Digests, by rank and index."""
+_LEAST_ROWS = 8
+"""So many equal rows are no accident."""
 
 
 def undivided(observations: Observations) -> Iterator[Finding]:
@@ -48,13 +52,15 @@ def undivided(observations: Observations) -> Iterator[Finding]:
             found = (
                 _same_batches(passes, ranks)
                 or _split_differs(own, passes)
+                or _same_rows(own, rows, passes)
                 or _overlap(own, rows)
                 or _left_out(own, epochs)
                 or (None if ranks in compared else _unseen_batches(passes, ranks))
             )
             if found:
                 yield found
-            if not (found and found.code == "same-batches") and (noise := _same_randomness(passes, ranks)):
+            noise = _same_randomness(passes, ranks) or _same_random_inputs(passes, ranks)
+            if noise and not (found and found.code == "same-batches"):
                 yield noise
         yield from _inputs_differ(model)
     if repeats := dict(of_kind(observations, RepeatedShuffle)):
@@ -79,10 +85,34 @@ def _same_batches(passes: _Passes, ranks: tuple[int, ...]) -> Finding | None:
     classes = alike({rank: (inputs[rank], losses[rank]) for rank in ranks})
     # An input that never changes is a fixed table or a benchmark's, and no batch of a dataset.
     twins = [same for same in classes if len(same) > 1 and len(set(inputs[same[0]])) > 1]
-    if not twins:
-        return None
-    first = seen[0][twins[0][0]]
-    loader, given = first.loader, first.forward.inputs
+    return _undivided(twins, seen[0][twins[0][0]]) if twins else None
+
+
+def _same_rows(epochs: Mapping[int, Epoch], rows: _Rows, passes: _Passes) -> Finding | None:
+    """The loaders give the same batches, though noise is added, or the rows enter only with the loss."""
+    for (rank, one), (other_rank, _) in combinations(sorted(epochs.items()), 2):
+        mine, theirs = rows[rank], rows[other_rank]
+        pairs = [(by_rank[rank], by_rank[other_rank]) for by_rank in passes]
+        if len(mine) < _LEAST_ROWS or any(a != b for a, b in zip(mine.items(), theirs.items(), strict=False)):
+            continue
+        # Ranks may cut one batch among them.
+        lengths = set().union(*(own.forward.lengths for own, _ in pairs))
+        whole = one.batch_size > 1 and min(lengths, default=0) == one.batch_size and _are_telling(mine)
+        same_losses = len({own.loss for own, _ in pairs} - {None}) > 1 and all(
+            (own.loss, own.forward.inputs) == (other.loss, other.forward.inputs) for own, other in pairs
+        )
+        if len(theirs) >= _LEAST_ROWS and (whole or same_losses):
+            return _undivided([[rank, other_rank]], pairs[-1][0], one.loader)
+    return None
+
+
+def _are_telling(rows: Mapping[int, int]) -> bool:
+    """Whether the contents tell the rows apart."""
+    return len(set(rows.values())) > max(1, len(rows) // 2)
+
+
+def _undivided(twins: Sequence[Sequence[int]], first: Pass, loader: Loader | None = None) -> Finding:
+    loader, given = loader or first.loader, first.forward.inputs
     return advice(
         "same-batches",
         [rank for same in twins for rank in same],
@@ -142,7 +172,7 @@ def _split_differs(epochs: Mapping[int, Epoch], passes: _Passes) -> Finding | No
     )
 
 
-def _overlap(epochs: Mapping[int, Epoch], rows: Mapping[int, Mapping[int, int]]) -> Finding | None:
+def _overlap(epochs: Mapping[int, Epoch], rows: _Rows) -> Finding | None:
     for (rank, one), (other_rank, other) in combinations(sorted(epochs.items()), 2):
         mine, theirs = rows[rank], rows[other_rank]
         common = mine.keys() & theirs.keys()
@@ -150,23 +180,34 @@ def _overlap(epochs: Mapping[int, Epoch], rows: Mapping[int, Mapping[int, int]])
             continue
         # Unless a sampler declares one dataset, each rank may have its own, so the contents must agree too.
         if not one.shards == other.shards == len(epochs):
-            common = {row for row in common if mine[row] == theirs[row]}
             # Ranks may cut one batch among them. If they do not, their inputs show it.
-            same_order = all(first == second for first, second in zip(mine, theirs, strict=False))
-            if same_order or len(set(mine.values())) <= max(1, len(mine) // 2):
+            same_order = all(a == b for a, b in zip(mine.items(), theirs.items(), strict=False))
+            if same_order or not _are_telling(mine):
                 continue
+            same_places = one.streams or all(a == b for a, b in zip(mine, theirs, strict=False))
+            common = set() if same_places else {row for row in common if mine[row] == theirs[row]}
+            common = common or _copied(mine, theirs)
         if common:
             return advice(
                 "shards-overlap",
                 epochs,
                 f"The data is not divided: ranks {rank} and {other_rank} both train on "
-                f"{'rows' if len(common) > 1 else 'row'} {listed(map(str, sorted(common)))} in one epoch.",
+                f"{'rows' if len(common) > 1 else 'row'} {listed(map(str, sorted(common)))}"
+                f"{f' of the stream of rank {rank}' if one.streams else ''} in one epoch.",
                 _loader_lines(one.loader),
                 _how_to_divide(
                     one.loader, "Give the sampler one seed and epoch on all ranks, and each its own rank."
                 ),
             )
     return None
+
+
+def _copied(mine: Mapping[int, int], theirs: Mapping[int, int]) -> set[int]:
+    """My rows whose contents they have too, if those are far more than the data's own repeats explain."""
+    contents = set(theirs.values())
+    common = {row for row, digest in mine.items() if digest in contents}
+    repeats = len(mine) - len(set(mine.values())) + len(theirs) - len(contents)
+    return common if len(common) >= max(_LEAST_ROWS + 8 * repeats, len(mine) // 8) else set()
 
 
 def _left_out(epochs: Mapping[int, Epoch], everybody: Mapping[int, Epoch]) -> Finding | None:
@@ -192,14 +233,33 @@ def _same_randomness(passes: _Passes, ranks: tuple[int, ...]) -> Finding | None:
         if twins:
             rank = twins[0][0]
             draw = draws[rank]
-            return advice(
-                "same-randomness",
-                [rank for same in twins for rank in same],
-                f"Data-parallel {listed(map(name_ranks, twins))} draw the same numbers in {draw.name}.",
-                (("the seed is set", by_rank[rank].seeded), ("the draw", draw.place)),
-                "Once the model is built, seed each rank differently: torch.manual_seed(seed + rank).",
-            )
+            return _same_numbers(twins, f"in {draw.name}", by_rank[rank], ("the draw", draw.place))
     return None
+
+
+def _same_random_inputs(passes: _Passes, ranks: tuple[int, ...]) -> Finding | None:
+    """One of several modules gets the same ever new numbers, as a generator gets its noise."""
+    shared: dict[tuple[tuple[int, ...], int, Place], set[int]] = {}
+    for by_rank in passes:
+        for same in alike({rank: by_rank[rank].drew for rank in ranks if by_rank[rank].drew}):
+            calls = zip(*(by_rank[rank].forward.real for rank in same), strict=False)
+            for at, given in enumerate(calls if len(same) > 1 else ()):
+                if len(set(given)) == 1:
+                    shared.setdefault((tuple(same), at, given[0].place), set()).add(given[0].digest)
+    for (twins, _, place), digests in shared.items():
+        if len(digests) > 1:
+            return _same_numbers([twins], "for a module's input", passes[-1][twins[0]], ("the call", place))
+    return None
+
+
+def _same_numbers(twins: Sequence[Sequence[int]], where: str, one: Pass, line: tuple[str, Place]) -> Finding:
+    return advice(
+        "same-randomness",
+        [rank for same in twins for rank in same],
+        f"Data-parallel {listed(map(name_ranks, twins))} draw the same numbers {where}.",
+        (("the seed is set", one.seeded), line),
+        "Once the model is built, seed each rank differently: torch.manual_seed(seed + rank).",
+    )
 
 
 def _inputs_differ(model: Model) -> Iterator[Finding]:

@@ -86,6 +86,16 @@ class Model:
             group for group in groups if len(group) > 1 and not any(_connects(call, group) for call in others)
         )
 
+    def sharing_only_gradients(self) -> list[tuple[int, ...]]:
+        """The sets over which DDP reduces, if the ranks trade nothing else, as shards of a weight would."""
+        every = set().union(*self.calls.values())
+        others = [call for call in every if call.op not in ("all_reduce", "broadcast")]
+        others += (call for call in self.calls["forward"] if call.op == "all_reduce")
+        # The calls before the first pass are never seen.
+        if others or len(self.passes) < 2:
+            return []
+        return [ranks for ranks in sorted(self.declared_groups()) if len(ranks) > 1]
+
     def _is_whole_on(self, ranks: tuple[int, ...]) -> bool:
         """Whether all these ranks compute with the same weights."""
         own = [weight for weight in self.weights.values() if ranks[0] in weight.parameters]

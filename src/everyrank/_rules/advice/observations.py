@@ -25,8 +25,8 @@ EXCHANGES = frozenset({"send", "recv", "all_to_all"})
 class Parameter(NamedTuple):
     """A tensor that is trained."""
 
-    key: Hashable
-    """Equal on the ranks that may hold replicas of it."""
+    key: tuple[Hashable, int]
+    """Equal on the ranks that may hold replicas of it. The number counts those of one name and shape."""
     name: str
     shape: tuple[int, ...]
     shard: Hashable = None
@@ -40,6 +40,8 @@ class Parameter(NamedTuple):
     made: Place = None
     wrapped: Place = None
     """Where DDP was put around it."""
+    loose: bool = False
+    """It is in no module."""
 
 
 class Updates(NamedTuple):
@@ -58,6 +60,8 @@ class End(NamedTuple):
     digests: tuple[int, ...]
     """Of all its elements. There are several if it has been loaded or converted since."""
     updates: Updates = Updates()
+    loaded: Place = None
+    """Where it was last loaded."""
 
 
 class Sample(NamedTuple):
@@ -70,7 +74,7 @@ class Sample(NamedTuple):
     """None also if it is all zeros."""
     state: int = 0
     options: tuple[tuple[str, object], ...] = ()
-    route: Literal["", "reduced", "no_sync", "bypassed"] = ""
+    route: Literal["", "reduced", "no_sync", "bypassed", "frozen"] = ""
     """How the last forward went through the parameter's DDP, if it has one."""
     route_at: Place = None
 
@@ -115,6 +119,10 @@ class Forward(NamedTuple):
     """The generator's state at the first draw of noise or of a dropout mask."""
     replicated: Seen | None = None
     """The first input that tensor parallelism took to be equal on its ranks."""
+    real: tuple[Seen, ...] = ()
+    """The inputs of each of the first calls that were given real numbers."""
+    lengths: frozenset[int] = frozenset()
+    """Of each call's first input."""
 
 
 class Pass(NamedTuple):
@@ -126,8 +134,8 @@ class Pass(NamedTuple):
     """The keys of the parameters that no earlier pass had reached."""
     loss: float | None
     forward: Forward
-    drew: bool
-    """The rank has drawn random numbers since its pass before."""
+    drew: tuple[int, ...]
+    """The generators' states, if the rank has drawn random numbers since its pass before."""
     changed: bool
     """The weights have changed, though no optimizer has stepped."""
     loader: Loader | None
@@ -171,6 +179,9 @@ class Epoch(NamedTuple):
     shard: int = 0
     subset: Seen | None = None
     """Which rows a `Subset` holds."""
+    batch_size: int = 0
+    streams: bool = False
+    """The dataset is iterable, so its rows are numbered as they come."""
 
 
 class Rows(NamedTuple):

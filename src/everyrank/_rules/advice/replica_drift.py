@@ -59,17 +59,22 @@ def drifting(observations: Observations, silenced: Callable[[str], bool]) -> Ite
             moment = history.setdefault((step.optimizer, step.number), _Moment(step.number, {}, {}))
             moment.steps[rank], moment.samples[rank] = step, sample
     found: dict[_Drift, list[str]] = {}
-    for key, weight in assemble(observations)[1].items():
+    models, weights = assemble(observations)
+    divided = {ranks for model in models for ranks in model.data_parallel()}
+    for key, weight in weights.items():
         history = list(histories.get(key, {}).values())
         # DDP declares replicas that no rank may ever train.
         if silenced(weight.parameter.name) or not (history or weight.model):
+            continue
+        # One that is made anew for each batch, as an adversary's perturbation is, belongs to that batch.
+        if weight.parameter.loose and (weight.parameter.key[0], 2) in weights:
             continue
         for ranks in _candidates(weight, history):
             moments = [moment.on(ranks) for moment in history if moment.steps.keys() >= set(ranks)]
             # The last sample stands in for a rank that was killed.
             if (unequal := weight.ends_unequal(ranks)) is None:
                 unequal = bool(moments) and moments[-1].differs("after")
-            if unequal and _is_replica(weight, ranks, moments):
+            if unequal and _is_replica(weight, ranks, moments, ranks in divided):
                 found.setdefault(_drift(weight, ranks, moments), []).append(weight.parameter.name)
     # What drifts later for the same reason is a consequence, or the same mistake on other ranks.
     told = set()
@@ -80,18 +85,21 @@ def drifting(observations: Observations, silenced: Callable[[str], bool]) -> Ite
 
 
 def _candidates(weight: Weight, history: Sequence[_Moment]) -> list[_Ranks]:
-    """The sets of ranks on which it began equal, or to which a reduction gave one gradient in every step."""
+    """The ranks that always gave it one gradient, or else share its model, or else began with it equal."""
     reducing = weight.model.reducing_groups() if weight.model and not weight.parameter.replicas else set()
     for ranks in sorted(reducing):
         shared = [moment.on(ranks) for moment in history if moment.steps.keys() >= set(ranks)]
         if len(ranks) > 1 and shared and not weight.began_equal(ranks) and all(map(_stepped_alike, shared)):
             return [ranks]
+    for ranks in weight.model.sharing_only_gradients() if weight.model and history else ():
+        if not weight.parameter.replicas and weight.parameters.keys() >= set(ranks):
+            return [ranks]
     classes = alike({rank: parameter.first for rank, parameter in weight.parameters.items()})
     return [tuple(ranks) for ranks in classes if len(ranks) > 1]
 
 
-def _is_replica(weight: Weight, ranks: _Ranks, moments: Sequence[_Moment]) -> bool:
-    """Whether it is meant to stay equal on these ranks."""
+def _is_replica(weight: Weight, ranks: _Ranks, moments: Sequence[_Moment], divided: bool) -> bool:
+    """Whether it is meant to stay equal on these ranks. They are data-parallel if `divided`."""
     parameter, model = weight.parameter, weight.model
     # A copy whose change is reduced later, as in local SGD or an inner loop, differs on purpose.
     if _is_averaged(moments) or (model is not None and model.averaged and not parameter.replicas):
@@ -113,7 +121,7 @@ def _is_replica(weight: Weight, ranks: _Ranks, moments: Sequence[_Moment]) -> bo
         siblings = (other for other in own if other.parameter.name.rpartition(".")[0] == module)
         return all(other.began_equal(ranks) for other in siblings)
     drawn = [other for other in own if not other.parameter.constant]
-    return bool(drawn) and all(other.began_equal(ranks) for other in drawn)
+    return all(other.began_equal(ranks) for other in drawn) if drawn else divided or not calls
 
 
 def _stepped_alike(moment: _Moment) -> bool:
@@ -144,11 +152,12 @@ def _drift(weight: Weight, ranks: _Ranks, moments: Sequence[_Moment]) -> _Drift:
         return _Drift("by the end", ranks, _DriftCause(f"{took.capitalize()}.", stepping, fix))
     # DDP makes its replicas equal, and nothing does so for FSDP's or a DTensor's.
     declared = weight.parameter.shard is not None and bool(moments) and moments[0].number == 1
-    if not weight.began_equal(ranks) or (declared and moments[0].differs("before")):
+    unreduced = not weight.parameter.replicas and bool(moments) and moments[0].differs("gradient")
+    if not unreduced and (not weight.began_equal(ranks) or (declared and moments[0].differs("before"))):
         lines = (("the module is made", weight.parameter.made),)
         fix = "Broadcast the weights from one rank, or build the model from one seed."
         return _Drift("from the start", ranks, _DriftCause("Yet their gradients are reduced.", lines, fix))
-    when, evidence = _parting(moments)
+    when, evidence = _parting(moments) if weight.began_equal(ranks) else ("from the start", moments[:1])
     passes = weight.model.passes.values() if weight.model else ()
     forwards = (one.forward.inputs for by_rank in passes for one in by_rank.values())
     forward = next((inputs.place for inputs in forwards if inputs), None)
@@ -156,6 +165,10 @@ def _drift(weight: Weight, ranks: _Ranks, moments: Sequence[_Moment]) -> _Drift:
     cause = next(filter(None, (_cause(moment, forward) for moment in reversed(evidence))), None)
     if cause is None and len({one.rates for one in updates.values()}) > 1:
         cause = _DriftCause("The learning rate differed in some step.", stepping, _SCHEDULE_ALIKE)
+    loaded = {rank: place for rank in ranks if rank in weight.ends and (place := weight.ends[rank].loaded)}
+    if cause is None and 0 < len(loaded) < len(ranks):
+        loading = (("the weights are loaded", loaded[min(loaded)]),)
+        cause = _DriftCause(f"Only {name_ranks(loaded)} loaded them.", loading, "Load them on every rank.")
     if cause is None and moments:
         text = "The steps that were observed do not explain it, so something else changed them."
         cause = _DriftCause(text, (("the step", moments[0].steps[ranks[0]].place),), _SOMETHING_ELSE)
@@ -228,6 +241,12 @@ def _unreduced(
             "The gradients were never reduced: the forward went round DDP.",
             (("the forward", forward), wrapped),
             "Call the DDP wrapper itself, and not its .module or the model that was passed to it.",
+        )
+    if sample.route == "frozen":
+        return _DriftCause(
+            "The gradients were never reduced: these parameters were frozen when DDP wrapped the model.",
+            (wrapped, made[1]),
+            "Wrap the model again after unfreezing them.",
         )
     if sample.route == "reduced":
         return _DriftCause(

@@ -91,7 +91,9 @@ def _is_settled(observations: Sequence[object]) -> bool:
 
 def _gaps(observations: Observations, killed: Collection[int]) -> Iterator[Finding]:
     gaps = [(rank, gap.reason) for rank, gap in of_kind(observations, NotObserved)]
-    ranks = [rank for rank in _cut_short(observations, killed) if observations[rank]]
+    # A helper's world is often killed, as is that of an asynchronous checkpoint.
+    trained = {rank for kind in (Pass, Step) for rank, _ in of_kind(observations, kind)}
+    ranks = [rank for rank in _cut_short(observations, killed) if rank in trained]
     for rank in ranks:
         reason = "before destroy_process_group(), so the last weights and the files were not compared"
         gaps.append((rank, f"something killed {name_ranks(ranks)} {reason}"))

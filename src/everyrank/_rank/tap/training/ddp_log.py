@@ -19,11 +19,12 @@ from everyrank._rules.checker.calls import UNCHECKED
 from everyrank._rules.checker.state import BUFFER, Fact
 
 _alive: Any = WeakIdKeyDictionary()
-"""A pooled rank may have made one in an earlier test."""
+"""Each with the ids of its frozen parameters. A pooled rank may have made one in an earlier test."""
 
 
-def made(ddp: DistributedDataParallel) -> None:
-    _alive[ddp] = None
+def made(ddp: DistributedDataParallel, reduced: Sequence[torch.Tensor]) -> None:
+    others = set(map(id, torch_training.parameters_in(ddp))).difference(map(id, reduced))
+    _alive[ddp] = others - torch_training.ignored_by(ddp)
     user_lines.note(ddp, "made")
 
 
@@ -95,6 +96,7 @@ class DdpLog(Log):
         """For the parameters that DDP has: how the last forward went, if there was one since `before`."""
         routes: dict[int, tuple[Any, Place]] = {}
         wanted = set(map(id, tensors))
+        # A parameter that was unfrozen may have a later wrapper too, which then counts.
         for ddp in list(_alive):
             own = [tensor for tensor in torch_training.parameters_in(ddp) if id(tensor) in wanted]
             last = self._last.get(id(ddp))
@@ -107,6 +109,7 @@ class DdpLog(Log):
                 # torch would say so only at the next forward, which a short test never makes.
                 self._tell_unused(ddp, torch_training.unused_now(ddp), raised=False)
             routes.update(dict.fromkeys(map(id, own), route))
+            routes.update(dict.fromkeys(_alive[ddp] & wanted, ("frozen", None)))
         return routes
 
     def _tell_unused(self, ddp: DistributedDataParallel, names: Sequence[str], *, raised: bool) -> None:

@@ -62,9 +62,9 @@ def is_constant(tensor: torch.Tensor) -> bool:
     return data[size:] == data[:-size]
 
 
-def of_all(value: object) -> int | None:
-    """Of the tensors in a nest of containers. None if it has none."""
-    samples = [data for tensor in leaves(value) if (data := sample(tensor))]
+def of_all(tensors: Iterable[torch.Tensor]) -> int | None:
+    """None if they have no data."""
+    samples = [data for tensor in tensors if (data := sample(tensor))]
     return zlib.crc32(b"".join(samples)) if samples else None
 
 

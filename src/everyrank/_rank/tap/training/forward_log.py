@@ -27,6 +27,7 @@ __tracebackhide__ = True
 
 _MOST_CALLS = 64
 """Of outermost modules, between two backward passes."""
+_MOST_REAL = 8
 # Not `rand` or `randn`: ranks share those on purpose, to drop a layer or to draw one batch and cut it.
 _NOISE = (
     *("bernoulli", "bernoulli.p", "bernoulli_.float", "bernoulli_.Tensor", "rand_like", "randn_like"),
@@ -91,10 +92,10 @@ class ForwardLog(Log):
             taken.before = calls.traffic_after(self._since)
         self._generators = ()
         if torch.is_grad_enabled() and self._calls < _MOST_CALLS:
-            if (digest := digests.of_all(given)) is None:
+            tensors = digests.leaves(given)
+            if (digest := digests.of_all(tensors)) is None:
                 return False
-            earlier = taken.seen.inputs or Seen(0, user_lines.here())
-            self._note(inputs=earlier._replace(digest=hash((earlier.digest, digest))))
+            self._note_inputs(digest, tensors)
             self._calls, self._entered_at, self._generators = (
                 self._calls + 1,
                 calls.count,
@@ -102,6 +103,16 @@ class ForwardLog(Log):
             )
         self.inside = True
         return True
+
+    def _note_inputs(self, digest: int, tensors: list[torch.Tensor]) -> None:
+        seen, place = self._taken.seen, user_lines.here()
+        earlier = seen.inputs or Seen(0, place)
+        real = any(tensor.is_floating_point() for tensor in tensors) and len(seen.real) < _MOST_REAL
+        self._note(
+            inputs=earlier._replace(digest=hash((earlier.digest, digest))),
+            real=(*seen.real, Seen(digest, place)) if real else seen.real,
+            lengths=seen.lengths.union(*(one.shape[:1] for one in tensors[:1] if not one.is_nested)),
+        )
 
     def left(self) -> None:
         self.inside = False

@@ -61,13 +61,16 @@ def _note_lines() -> None:
     _wrap(Subset, "__init__", after=lambda _, made, *__, **___: note(made, "made"))
     _wrap(DistributedSampler, "__init__", after=lambda _, made, *__, **___: user_lines.note_sampler(made))
     _wrap(Optimizer, "__init__", after=lambda _, made, *__, **___: weight_log.made(made))
-    _wrap(DistributedDataParallel, "__init__", after=lambda _, made, *__, **___: ddp_log.made(made))
     _wrap(*torch_training.seeding(), lambda *_: user_lines.note_seed())
     _wrap(Optimizer, "load_state_dict", lambda optimizer, *_, **__: note(optimizer, "loaded"))
     _wrap(DistributedDataParallel, "no_sync", lambda ddp: note(ddp, "no_sync"))
-    for base in (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau):
-        _wrap(base, "step", lambda scheduler, *_, **__: note(vars(scheduler).get("optimizer"), "scheduled"))
+    _wrap(*torch_training.scheduler_seam(), lambda _, scheduler: _scheduled(scheduler))
+    _wrap(lr_scheduler.ReduceLROnPlateau, "step", _scheduled)
     register_module_parameter_registration_hook(_registered)
+
+
+def _scheduled(scheduler: object, *_: object, **__: object) -> None:
+    user_lines.note(vars(scheduler).get("optimizer"), "scheduled")
 
 
 def _registered(module: nn.Module, *_: object) -> None:
@@ -80,7 +83,9 @@ def _watch_training() -> None:
     register_optimizer_step_post_hook(_after_step)
     _wrap(Optimizer, "add_param_group", _expect_a_model)
     _wrap(*torch_training.backward_seam(), _before_backward, after=_after_backward)
-    _wrap(DistributedDataParallel, "__init__", _before_ddp, after=_to("weights", "follow_wrapper", 2))
+    broadcasting, reducing = torch_training.ddp_seams()
+    _wrap(*broadcasting, _before_ddp)
+    _wrap(*reducing, after=_after_ddp)
     _wrap(
         *torch_training.ddp_forward(),
         _to("wrappers", "forward"),
@@ -104,8 +109,8 @@ def _watch_weights() -> None:
     for kind in (nn.Module, Optimizer):
         # A finalizer that held the weights could keep their owner alive, through a hook that refers to it.
         patching.replace(kind, "__del__", _finalizer())
-    for seam in torch_training.rewriting_seams():
-        _wrap(*seam, _to("weights", "rewriting"))
+    _wrap(nn.Module, "load_state_dict", _to("weights", "loading"))
+    _wrap(*torch_training.conversion_seam(), _to("weights", "rewriting"))
     _wrap(torch.utils, "swap_tensors", _to("weights", "release", 2), after=_to("weights", "hold_again", 3))
 
 
@@ -153,10 +158,16 @@ def _finalizer() -> _Hook:
     return dying
 
 
-def _before_ddp(_: object, module: object = None, *args: object, **kwargs: object) -> None:
+def _before_ddp(module: object = None, *args: object, **kwargs: object) -> None:
+    if (own := TrainingObserver.current) is not None:
+        own.safely(own.wrappers.wrapping, module)
+
+
+def _after_ddp(_: None, ddp: DistributedDataParallel, parameters: list[torch.Tensor], *args: object) -> None:
+    ddp_log.made(ddp, parameters)
     if (own := TrainingObserver.current) is not None:
         _expect_a_model()
-        own.safely(own.wrappers.wrapping, module)
+        own.safely(own.weights.follow_wrapper, parameters)
 
 
 def _saving_checkpoint(*args: Any, **kwargs: Any) -> None:

@@ -59,6 +59,7 @@ class _Pass:
             )
             self.subset = self.subset or _subset(_attributes(loader).get("dataset"))
         self.order: list[int] = []
+        self.streams, self.batch_size = False, 0
         self.count = self.highest = 0
         """Of all the indices."""
         self.drawn: deque[list[int]] = deque()
@@ -103,6 +104,10 @@ class LoaderLog(Log):
         some = indices if type(indices) is list else [indices]
         if epoch is None or not (epoch.shards or len(epoch.order) < _MOST_ROWS):
             return
+        epoch.batch_size = max(epoch.batch_size, len(some))
+        # A stream's rows have no indices, and are known by their places.
+        if type(indices) is list and all(index is None for index in some):
+            epoch.streams, some = True, list(range(epoch.count, epoch.count + len(some)))
         if some and all(type(index) is int for index in some):
             epoch.count, epoch.highest = epoch.count + len(some), max(epoch.highest, *some)
             if len(epoch.order) < _MOST_ROWS:
@@ -138,8 +143,9 @@ class LoaderLog(Log):
         if model not in self._models:
             self._models.add(model)
             epoch.first_for.append(model)
+            division = epoch.length, epoch.shards, epoch.shard
             self.observer.emit(
-                Epoch(model, epoch.loader, epoch.length, epoch.shards, epoch.shard, epoch.subset)
+                Epoch(model, epoch.loader, *division, epoch.subset, epoch.batch_size, epoch.streams)
             )
         rows, epoch.rows = epoch.rows, {}
         for first in epoch.first_for if rows else ():

@@ -50,7 +50,9 @@ class TrainingObserver:
         self.files = FileLog(self, os.environ.get("GROUP_RANK", "0"))
         self.checkpoints = CheckpointLog(self)
         self._broken: set[Log] = set()
-        self._stepped_at = -1
+        self._stepped_at = self._updated_at = -1
+        self._stepped: set[int] = set()
+        """The ids of the latest step's optimizers."""
 
     def emit(self, observation: object) -> None:
         # It may come from a finalizer, so it only queues.
@@ -103,9 +105,13 @@ class TrainingObserver:
         # Several optimizers may share one step, and DeepSpeed calls one for each group of parameters.
         progress = self.progress
         progress.updates += 1
-        if progress.passes != self._stepped_at or not progress.passes:
-            self._stepped_at = progress.passes
+        # The backward pass of a CUDA graph is not seen, but the reduction after it is.
+        replayed = id(optimizer) in self._stepped and self.calls.count > self._updated_at
+        if progress.passes != self._stepped_at or not progress.passes or replayed:
+            self._stepped_at, self._stepped = progress.passes, set()
             progress.steps += 1
+        self._stepped.add(id(optimizer))
+        self._updated_at = self.calls.count
         self.safely(self.steps.after, optimizer)
         self.safely(self.passes.stepped)
         self.safely(self.reductions.stepped)
@@ -120,8 +126,9 @@ class TrainingObserver:
 
     def _report(self) -> None:
         # Without a DataLoader, each backward pass stands for a batch.
-        batches = self.progress.batches or self.progress.passes
-        self.recorder.send(("progressed", self.progress.steps, batches))
+        progress = self.progress
+        batches = progress.batches or (progress.passes and max(progress.passes, progress.steps))
+        self.recorder.send(("progressed", progress.steps, batches))
 
 
 def finish() -> None:

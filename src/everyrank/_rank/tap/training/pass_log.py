@@ -147,8 +147,8 @@ class PassLog(Log):
             forward = self._earlier_forward
         self._earlier_forward = forward
         before, self._generators = self._generators, digests.of_generators()
-        drew = bool(before) and before != self._generators
-        self._has_drawn |= drew
+        drew = self._generators if before and before != self._generators else ()
+        self._has_drawn |= bool(drew)
         model.passes += 1
         model.with_inputs += forward.inputs is not None
         if reached or model.passes <= _REPORTED or (forward.inputs and model.with_inputs <= _REPORTED):

@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from everyrank._rank.tap.training import digests, user_lines
 from everyrank._rank.tap.training.ddp_log import DdpLog
 from everyrank._rank.tap.training.log import Log, Observer
-from everyrank._rank.tap.training.weight_log import Stepping, Weight, WeightLog, groups_of
+from everyrank._rank.tap.training.weight_log import Stepping, Weight, WeightLog, groups_of, tensors_of
 from everyrank._rules.advice.observations import OptimizerKey, Sample, Step, Updates
 from everyrank._rules.checker.state import SCALER, Fact
 
@@ -33,8 +33,8 @@ class _Training:
         self.stepping = Stepping(Updates(place=user_lines.here()))
         self.calls = calls
         self.reductions = reductions
-        self.patterns: set[tuple[int, int]] = set()
-        """How many calls its steps have had between them, each with the last of those calls."""
+        self.patterns: set[tuple[int, int, int]] = set()
+        """How many calls came before a step, the last of those, and how many parameters were trained."""
         self.forwards: dict[int, int] = {}
         self.pending: Step | None = None
         self.weights: list[Weight] = []
@@ -62,9 +62,10 @@ class StepLog(Log):
         training.stepping.updates = Updates(number := steps + 1, rates, place)
         since, training.calls = training.calls, calls.count
         training.pending, training.has_closure = None, closure is not None
-        # A step after unusual calls may follow the averaging of local SGD.
-        pattern = training.calls - since, id(calls.latest)
-        unusual = pattern not in training.patterns and len(training.patterns) < _MOST_PATTERNS
+        # A step after unusual calls may follow the averaging of local SGD, or lack its reduction.
+        trained = sum(tensor.requires_grad for tensor in tensors_of(optimizer))
+        pattern = training.calls - since, id(calls.latest), trained
+        unusual = number > 1 and pattern not in training.patterns and len(training.patterns) < _MOST_PATTERNS
         if unusual:
             training.patterns.add(pattern)
         if number <= _FIRST_STEPS or number.bit_count() == 1 or unusual:

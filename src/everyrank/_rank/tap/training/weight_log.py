@@ -20,7 +20,7 @@ from everyrank._rank.inspection.modules import named_tensors
 from everyrank._rank.tap.training import digests, parameter_names, user_lines
 from everyrank._rank.tap.training.ddp_log import DdpLog
 from everyrank._rank.tap.training.log import Log, Observer
-from everyrank._rules.advice.observations import End, Parameter, Updates
+from everyrank._rules.advice.observations import End, Parameter, Place, Updates
 
 _MOST = 100_000
 
@@ -60,6 +60,9 @@ class Weight:
     digests: tuple[int, ...] = ()
     digested_at: tuple[int, int] | None = None
     settled_at: tuple[int, int] | None = None
+    loaded: Place = None
+    loaded_at: int | None = None
+    """How many calls the rank had made, if that was since the latest training."""
 
     def tensor(self) -> torch.Tensor | None:
         return None if self.reference is None else self.reference()
@@ -100,9 +103,9 @@ class WeightLog(Log):
         for weight in followed.values() if stepping else ():
             weight.stepping = stepping
 
-    def follow_wrapper(self, _: None, ddp: nn.Module) -> None:
-        """At once, since another rank may train it while this one never does."""
-        self._follow([tensor for _, tensor in named_tensors(ddp) if tensor.requires_grad], nameless=False)
+    def follow_wrapper(self, parameters: list[torch.Tensor]) -> None:
+        """At once, since another rank may train them while this one never does."""
+        self._follow(parameters, nameless=False)
 
     def follow_first_fsdp(self, root: nn.Module) -> None:
         """Its parameters do not tell which ranks hold the same shard."""
@@ -169,6 +172,7 @@ class WeightLog(Log):
             constant=not replicas and digests.is_constant(tensor),
             made=None if module is None else user_lines.of(module).get("made"),
             wrapped=named.wrapped,
+            loose=module is None,
         )
         # FSDP may leave a gathered parameter in the module, and a subclass may have its own `__del__`.
         dies_with_it = module is not None and shard is None and type(module).__del__ is nn.Module.__del__  # type: ignore[attr-defined]
@@ -189,12 +193,20 @@ class WeightLog(Log):
                 weight.in_a_module = False
                 self._end(weight, tensor)
 
-    def rewriting(self, module: nn.Module) -> None:
+    def rewriting(self, module: nn.Module) -> list[Weight]:
         """One rank may load or convert weights once training is over, so those from before count too."""
-        if self._weights and torch_modules.is_built(module):
-            for _, tensor in named_tensors(module):
-                if (weight := self.of(tensor)) and weight.digested_at != self._now():
-                    self._digest(weight, tensor)
+        if not self._weights or not torch_modules.is_built(module):
+            return []
+        found = {weight: tensor for _, tensor in named_tensors(module) if (weight := self.of(tensor))}
+        for weight, tensor in found.items():
+            if weight.digested_at != self._now():
+                self._digest(weight, tensor)
+        return list(found)
+
+    def loading(self, module: nn.Module) -> None:
+        place = user_lines.here()
+        for weight in self.rewriting(module):
+            weight.loaded, weight.loaded_at = place, self.observer.calls.count
 
     def settle(self) -> None:
         for weight, tensor in self.live():
@@ -217,7 +229,12 @@ class WeightLog(Log):
         alone = parameter.replicas is not None and len(parameter.replicas) < 2
         if alone or weight.settled_at == now or (digest := digests.of_whole(tensor)) is None:
             return
-        weight.digests = (*weight.digests[:1], digest) if weight.digested_at == now else (digest,)
+        if weight.digested_at != now:
+            weight.digests, weight.loaded_at = (), None
+        # Ranks that go on to pool their results are meant to have used the same weights.
+        elif weight.loaded_at is not None and self.observer.calls.pooled_at > weight.loaded_at:
+            weight.digests = ()
+        weight.digests = (*weight.digests[:1], digest)
         weight.digested_at = now
         self._unsent.add(weight)
 
@@ -225,7 +242,7 @@ class WeightLog(Log):
         # A digest from before the latest training says nothing about the end.
         if weight in self._unsent and weight.digested_at == self._now():
             updates = weight.stepping.updates if weight.stepping else Updates()
-            self.observer.emit(End(weight.parameter.key, weight.digests, updates))
+            self.observer.emit(End(weight.parameter.key, weight.digests, updates, weight.loaded))
         self._unsent.discard(weight)
 
     def release(self, *tensors: torch.Tensor) -> None:
