@@ -138,8 +138,8 @@ def test_a_project_with_no_marked_test_pays_nothing(tmp_path):
         ours = {name: module for name, module in sys.modules.items() if name.startswith("everyrank")}
         assert {name.rpartition(".")[2] for name in ours if not hasattr(ours[name], "__path__")} == {
             *("plugin", "flags", "hazards", "environment_reads", "frames", "variables"),
-            *("options", "option_kinds", "codes", "engines", "errors", "faults", "names"),
-            *("report_properties", "suite_properties"),
+            *("options", "option_kinds", "codes", "engines", "errors", "faults", "names", "cards"),
+            *("observed", "report_properties", "suite_properties"),
         }
         assert type(os.environ) is os._Environ
     """

@@ -121,10 +121,10 @@ def test_there_is_no_time_limit_under_an_ides_debugger(monkeypatch):
 
 def test_the_command_says_when_it_gives_ranks_no_device(monkeypatch, capsys):
     monkeypatch.setattr(platform, "missing", lambda spec: "too few")
-    assert command._spec(2, {"device": None, "require": False}).device == "cpu"
+    assert command._spec(2, {}, insist=False).device == "cpu"
     assert "no rank is given a device: too few" in capsys.readouterr().err
     with pytest.raises(everyrank.UsageError, match="too few"):
-        command._spec(2, {"device": None, "require": True})
+        command._spec(2, {}, insist=True)
 
 
 def test_a_pool_that_fails_as_a_program_ends_is_reported(tmp_path):

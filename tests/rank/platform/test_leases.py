@@ -4,11 +4,14 @@ import subprocess
 import sys
 import time
 import uuid
+from dataclasses import replace
 
 import psutil
 import pytest
 
 import everyrank
+from everyrank._front.api import run_context
+from everyrank._launch.engines.runner import library_runner
 from everyrank._rank.platform import device_of, leases, locks
 from everyrank._rank.platform.leases import lease
 from everyrank._rank.platform.locks import try_lock
@@ -146,7 +149,7 @@ def test_two_processes_that_each_want_the_others_device_both_finish(kind, holder
     assert second.got() == "ab"
 
 
-def test_idle_ranks_give_their_devices_to_a_run_that_waits(install, holder):
+def test_idle_ranks_give_their_devices_to_a_run_that_waits(install, holder, monkeypatch, request):
     source = """
         def nothing(index): pass
         ACME = Device(
@@ -154,6 +157,10 @@ def test_idle_ranks_give_their_devices_to_a_run_that_waits(install, holder):
         )
     """
     install(source, devices=["acme"])
+    # The session's fork server began before the package was installed.
+    here = replace(run_context.current(), runner=library_runner(print))
+    request.addfinalizer(here.runner.close)
+    monkeypatch.setattr(run_context, "current", lambda: here)
 
     def rank_pid():
         return everyrank.run(lambda world: os.getpid(), 1, device="acme", engine="pool")

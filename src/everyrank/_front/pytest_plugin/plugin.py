@@ -29,8 +29,6 @@ class _HookSpecs:
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
     pluginmanager.add_hookspecs(_HookSpecs)
-    # pytest compiles a plugin anew to rewrite its asserts, which for ours takes 0.4 s on a fresh machine.
-    getattr(pluginmanager.rewrite_hook, "_must_rewrite", set()).discard("everyrank")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

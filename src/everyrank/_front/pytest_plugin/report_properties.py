@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import astuple
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from everyrank._core.model.observed import Observed
-from everyrank._core.model.shared_hardware import Hardware
 from everyrank._core.model.variables import GPU_PROPERTIES, NOT_WITH
-from everyrank._core.model.virtual_hardware import VirtualHardware
+
+if TYPE_CHECKING:
+    from everyrank._core.model.shared_hardware import Hardware
 
 ADVICE = "everyrank-advice"
 _COMPILER = "everyrank-virtual-compiler"
@@ -40,6 +41,8 @@ def summarise_observed(reports: Iterable[object]) -> str:
 
 def note_hardware(item: pytest.Item, hardware: Hardware) -> None:
     """A test's own hardware takes the place of the run's."""
+    from everyrank._core.model.virtual_hardware import VirtualHardware
+
     ours = {GPU_PROPERTIES[hardware.kind]: str(hardware)}
     if isinstance(hardware, VirtualHardware):
         ours[_COMPILER] = hardware.compiler

@@ -94,13 +94,10 @@ def _kernel(operator: Operator, op: Any) -> Callable[..., Any]:
             with torch_tensors.plain_tensors():
                 defined = look_up(recorder, args, pieces, others, sys._getframe().f_back)
         except Exception as error:
-            # Arguments that we cannot read must not fail the user's call, nor leave a gap in the record.
-            recorder.dirty = True
-            reason = f"the tap cannot read a call of {operator.op} ({type(error).__name__}: {error})"
-            defined = None
+            defined, blind = None, _blindness(recorder, operator, error)
         if defined is None:
             result = onward(past_tap(keyset), *args)
-            recorder.send(("went_blind", reason))
+            recorder.send(blind)
             return result
         for listener in recorder.listeners:
             listener(defined.call)
@@ -118,7 +115,10 @@ def _kernel(operator: Operator, op: Any) -> Callable[..., Any]:
             raise
         recorder.queue.append(("accepted", pending.number))
         if defined.guarded:
-            _count_writes(pending, pieces, others)
+            try:
+                _count_writes(pending, pieces, others)
+            except Exception as error:
+                recorder.send(_blindness(recorder, operator, error))
         if defined.origin.waiter == "python":
             _track_work(pending, unbox_work(result[-1] if type(result) is tuple else result))
         else:
@@ -126,6 +126,12 @@ def _kernel(operator: Operator, op: Any) -> Callable[..., Any]:
         return result
 
     return kernel
+
+
+def _blindness(recorder: Recorder, operator: Operator, error: Exception) -> tuple[str, str]:
+    """Arguments that we cannot read must not fail the user's call, nor leave a gap in the record."""
+    recorder.dirty = True
+    return "went_blind", f"the tap cannot read a call of {operator.op} ({type(error).__name__}: {error})"
 
 
 def _in_backend(onward: Callable[..., Any], keyset: Any, args: tuple[Any, ...]) -> Any:
