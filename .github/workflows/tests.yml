@@ -62,6 +62,14 @@ jobs:
           python-version: '3.11'
       - name: Set up
         run: make sim stacks actionlint CONDA=conda
+      - name: Name the build of the virtual GPUs
+        run: |-
+          mkdir -p .everyrank-ci
+          .venv/bin/python -m everyrank ci build-key > .everyrank-ci/build-key
+      - uses: actions/cache@v6
+        with:
+          path: ~/.cache/everyrank/virtual-gpu
+          key: everyrank-build-${{ hashFiles('.everyrank-ci/build-key') }}
       - name: Test
         env:
           EVERYRANK_SHARD: ${{ matrix.shard }}
