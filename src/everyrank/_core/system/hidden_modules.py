@@ -41,16 +41,18 @@ class Situation:
 
     def __init__(self, environment: dict[str, str], wanted: Collection[Bundle] = ()) -> None:
         self.environment = environment
-        self.in_sight = set(sys.modules)
-        """The modules that the program had before this import."""
         self.finders = [one for one in sys.meta_path if one not in _finders and is_programs(one)]
         """Import hooks that the program has added."""
-        self._wanted = wanted
+        self._wanted = set(wanted)
         self._names: dict[tuple[str, ...], set[str]] = {}
 
     def renew(self) -> None:
         """After an import's effects, which may have set variables or changed the path."""
         self.environment, self._names = unwatched_copy(), {}
+
+    def had(self, name: str) -> bool:
+        """Whether the program had the module before this import."""
+        return name in sys.modules and not self.brings(name)
 
     def brings(self, name: str) -> bool:
         return bundles.get(name) in self._wanted

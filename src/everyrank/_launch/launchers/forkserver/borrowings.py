@@ -13,7 +13,7 @@ from types import CodeType, ModuleType
 
 from everyrank._core.system import hidden_modules
 from everyrank._core.system.environment_reads import namespace
-from everyrank._core.system.hidden_modules import Condition, Situation
+from everyrank._core.system.hidden_modules import Bundle, Condition, Situation
 from everyrank._launch.launchers.forkserver import conditions
 
 _CONSTANTS = (bool, int, float, str, type(None))
@@ -26,18 +26,16 @@ TORCH_SETTINGS = (
     "get_float32_matmul_precision",
 )
 
+Taken = dict[str, dict[str, object]]
+"""Attributes, by their module and their name."""
 
-def borrowings(module: str, codes: Collection[CodeType], imported: Collection[str]) -> Iterator[Condition]:
+
+def questions(module: str, codes: Collection[CodeType], imported: Collection[str]) -> Iterator[Condition]:
     """For an import that has just ended, whose `codes` have asked for the modules `imported`."""
-    run = {name for code in codes for name in code.co_names}
-    # Of classes and functions, which the import may have called. Methods are left out for the time they take.
-    inner = (one for code in codes for one in code.co_consts if type(one) is CodeType)
-    if taken := _attributes(run.union(*(code.co_names for code in inner)), imported):
-        yield partial(_unpatched, module, taken)
     if sought := {name for code in codes for name in _sought(code)}.difference(imported):
         yield partial(_same_company, module, {name: name in sys.modules for name in sought})
     if torch := namespace(sys.modules.get("torch")):
-        asked = run.intersection(TORCH_SETTINGS)
+        asked = {name for code in codes for name in code.co_names}.intersection(TORCH_SETTINGS)
         holders = tuple(filter(None, (torch.get("Tensor"), namespace(torch.get("nn")).get("Module"))))
         if any(issubclass(type(value), holders) for value in namespace(sys.modules.get(module)).values()):
             asked.update(_IN_A_NEW_TENSOR)
@@ -45,9 +43,12 @@ def borrowings(module: str, codes: Collection[CodeType], imported: Collection[st
             yield partial(_same_settings, module, {name: torch[name]() for name in asked})
 
 
-def _attributes(names: set[str], imported: Iterable[str]) -> dict[str, dict[str, object]]:
-    """By module: what `names` can reach from the modules `imported`."""
-    found: dict[str, dict[str, object]] = {}
+def attributes(codes: Collection[CodeType], imported: Iterable[str]) -> Taken:
+    """What the names in `codes` can reach from the modules `imported`."""
+    # Classes and functions, which the import may have called. Methods are left out for the time they take.
+    inner = (one for code in codes for one in code.co_consts if type(one) is CodeType)
+    names = {name for code in (*codes, *inner) for name in code.co_names}
+    found: Taken = {}
     homes = [part for name in imported for part in (name, name.partition(".")[0]) if part in sys.modules]
     for home in homes:
         if home in found or home == "__main__":
@@ -67,8 +68,18 @@ def _attributes(names: set[str], imported: Iterable[str]) -> dict[str, dict[str,
     return {home: values for home, values in found.items() if values}
 
 
-def _unpatched(module: str, taken: dict[str, dict[str, object]], now: Situation) -> str | None:
-    for home in taken.keys() & now.in_sight:
+def unpatched(bundle: Bundle, parts: Iterable[Taken]) -> Iterator[Condition]:
+    """One condition for all of its modules, since a fork copies each page that it looks at."""
+    taken: Taken = {}
+    for part in parts:
+        for home in part.keys() - bundle.modules.keys():
+            taken.setdefault(home, {}).update(part[home])
+    if taken:
+        yield partial(_unpatched, bundle.name, taken)
+
+
+def _unpatched(module: str, taken: Taken, now: Situation) -> str | None:
+    for home in filter(now.had, taken):
         own = namespace(sys.modules.get(home))
         for name, then in taken[home].items():
             if (value := own.get(name, then)) is not then and _is_patch(then, value):
@@ -96,7 +107,7 @@ def _sought(code: CodeType) -> Iterator[str]:
 
 def _same_company(module: str, present: dict[str, bool], now: Situation) -> str | None:
     for name, was in present.items():
-        if was != (name in now.in_sight) and not (was and now.brings(name)):
+        if was != now.had(name) and not (was and now.brings(name)):
             return f"{module} looks for {name} in sys.modules as it is imported"
     return None
 

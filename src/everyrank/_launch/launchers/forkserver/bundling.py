@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from everyrank._core.system import hidden_modules
 from everyrank._core.system.hidden_modules import Bundle
+from everyrank._launch.launchers.forkserver import borrowings
 from everyrank._launch.launchers.forkserver.observation import Observation
 from everyrank._launch.launchers.forkserver.patches import PatchFinder
 
@@ -41,6 +42,7 @@ def bundle(finished: Sequence[Observation], new: Sequence[str], patches: PatchFi
         one.modules = {name.encode().decode(): sys.modules[name] for name in own if name in sys.modules}
         one.failed = [name for name in own if name not in sys.modules]
         one.conditions = [condition for name in group for condition in observed[name].conditions()]
+        one.conditions += borrowings.unpatched(one, (observed[name].taken for name in group))
         one.effects = [effect for name in group for effect in observed[name].effects]
         by_name |= dict.fromkeys(own, one)
     known = hidden_modules.bundles

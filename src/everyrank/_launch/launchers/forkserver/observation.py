@@ -17,8 +17,7 @@ from everyrank._core.system import hidden_modules
 from everyrank._core.system.environment_reads import namespace
 from everyrank._core.system.hidden_modules import Condition, Situation, Stale
 from everyrank._core.system.import_log import Step
-from everyrank._launch.launchers.forkserver import conditions
-from everyrank._launch.launchers.forkserver.borrowings import borrowings
+from everyrank._launch.launchers.forkserver import borrowings, conditions
 from everyrank._rank.worker import process_state
 
 
@@ -30,6 +29,9 @@ class Observation:
         self.effects: list[Callable[[], object]] = []
         self.trusted = name.partition(".")[0] in ("torch", "everyrank")
         """What it does with files, and at exit, concerns no test."""
+        self.for_torch: bool = self.trusted or (outer is not None and outer.for_torch)
+        """Nearly every test needs it, so a look for patches would slow them all."""
+        self.taken: borrowings.Taken = {}
         self.standard = name.partition(".")[0] in sys.stdlib_module_names
         self.codes: set[CodeType] = set()
         """Its own, and that of the functions which it called and which import."""
@@ -63,8 +65,9 @@ class Observation:
                 self.effects.append(partial(effect[0], *effect[1:]))
         self.effects += (partial(_set_level, *one) for one in self.levels.items())
         self.effects += self._kept_streams()
-        if not (self.trusted or self.standard):
-            self._borrowings = list(borrowings(name, self.codes, self.needs))
+        if not (self.for_torch or self.standard):
+            self.taken = borrowings.attributes(self.codes, self.needs)
+            self._borrowings = list(borrowings.questions(name, self.codes, self.needs))
         unread = set(conditions.IMMATERIAL)
         if self.copiers and (present := set(map(os.fsdecode, self._stored))) <= self.variables.keys():
             unread |= present

@@ -16,7 +16,7 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from importlib.machinery import PathFinder
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
 from everyrank._core.system import hidden_modules, oscalls, patching
@@ -31,6 +31,7 @@ from everyrank._rank.worker import process_state
 Function = Callable[..., Any]
 
 _C10D = "torch.distributed.distributed_c10d"
+_BLANK_MODULES = 8000
 _UNWATCHED = ("/proc/", "/sys/", "/dev/", PACKAGE)
 _FILE_FUNCTIONS = ("stat", "access", "open", "mkdir", "listdir", "scandir")
 # These ask for the working directory, but only to find a temporary folder or to word a message.
@@ -97,6 +98,19 @@ class _Arguments(list[str]):
     def __contains__(self, word: object) -> bool:
         self.tell()
         return super().__contains__(word)
+
+
+def _side_by_side(original: Function) -> Function:
+    """A reveal counts a reference to each module. Scattered, they would cost a fork a page each."""
+    blank = [ModuleType.__new__(ModuleType) for _ in range(_BLANK_MODULES)]
+
+    def new_module(name: str) -> Any:
+        if not blank:
+            return original(name)
+        ModuleType.__init__(module := blank.pop(), name)
+        return module
+
+    return new_module
 
 
 def _asker() -> CodeType:
@@ -169,6 +183,7 @@ class ImportObserver:
         # Each fork judges for itself what is revealed here.
         undo(patching.replace(hidden_modules, "on_stale", hidden_modules.accept))
         undo(patching.wrap(hidden_modules.bootstrap, "_find_and_load", self._around_load))
+        undo(patching.wrap(hidden_modules.bootstrap, "_new_module", _side_by_side))
         undo(patching.wrap(builtins, "__import__", self._around_statement))
         undo(patching.replace(PathFinder, "find_spec", staticmethod(self._around_find(PathFinder.find_spec))))
         undo(patching.wrap(atexit, "register", self._around_register))
