@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from types import SimpleNamespace
 
 import pytest
 
@@ -16,7 +17,8 @@ def simulate(seed, groups, path):
     chance, size = random.Random(seed), 4
     observations = [[] for _ in range(size)]
     calls, keys = [CallLog(rank) for rank in range(size)], itertools.count()
-    logs = [FileLog(calls[rank], "0", observations[rank].append) for rank in range(size)]
+    observers = [SimpleNamespace(calls=calls[rank], emit=observations[rank].append) for rank in range(size)]
+    logs = [FileLog(observer, "0") for observer in observers]
     knows = [set() for _ in range(size)]
     actions = [chance.choice(groups) for _ in range(chance.randrange(12))] + chance.sample(range(size), 2)
     chance.shuffle(actions)
@@ -38,7 +40,7 @@ def simulate(seed, groups, path):
                 calls[rank].issued(next(keys), Call("barrier", Group(1, str(action), action, "gloo")))
                 knows[rank] = set(common)
     for log in logs:
-        log.finish()
+        log.settle()
     return not ordered, bool(list(racing(observations, lambda *_: False)))
 
 

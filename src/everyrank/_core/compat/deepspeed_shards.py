@@ -10,6 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from everyrank._core.compat.declarations import uses
+
 
 def partition(parameter: Any) -> tuple[torch.Tensor, tuple[int, ...], int] | None:
     """Under ZeRO 3: this rank's elements, the whole's shape, and which element of it they begin with."""
@@ -20,6 +22,8 @@ def partition(parameter: Any) -> tuple[torch.Tensor, tuple[int, ...], int] | Non
     return own[: max(parameter.ds_numel - first, 0)], tuple(parameter.ds_shape), first
 
 
+@uses("torch.nn.Parameter._z3_optimizer", "torch.nn.Parameter._hp_mapping", optional=True)
+@uses("torch.Tensor._base")
 def master(parameter: Any) -> tuple[torch.Tensor, int, range] | None:
     """The optimizer's flat tensor, a place in it, and which of this rank's elements it holds from there."""
     own = vars(parameter)

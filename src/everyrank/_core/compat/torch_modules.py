@@ -175,6 +175,11 @@ def flat_view(flat: Any, part: FlatPart) -> Any:
     f"{_SHARD}._fsdp_state.FSDPState._fsdp_param_group",
     f"{_SHARD}._fsdp_param.FSDPParam._unsharded_param",
 )
+@uses(
+    f"{_SHARD}._fsdp_state.FSDPState._fsdp_param_groups",
+    f"{_SHARD}._fsdp_param.FSDPParam._sharded_post_forward_param",
+    optional=True,
+)
 def sharded_parameters(module: nn.Module) -> dict[int, Any]:
     """What `fully_shard` gives an optimizer, by the id of each stand-in that a module may hold instead."""
     states = sys.modules.get(f"{_SHARD}._fsdp_state")

@@ -28,6 +28,7 @@ FUSED_DROPOUTS = (
     *(f"_scaled_dot_product_{kind}_attention" for kind in ("efficient", "flash", "cudnn")),
 )
 """The operators that draw a mask on a GPU, and call no other for it."""
+uses(*(f"torch.ops.aten.{name}" for name in FUSED_DROPOUTS), optional=True)
 _PLAIN = torch.Tensor, torch.nn.Parameter
 _SAVER = "torch.distributed.checkpoint.state_dict_saver"
 _FSDP_RUNTIME = "torch.distributed.fsdp._runtime_utils"
@@ -165,6 +166,7 @@ def first_fsdp_seam() -> tuple[str, list[str]]:
     *(f"torch.distributed.fsdp._common_utils._FSDPState.{name}" for name in ("_all_fsdp_states", "_handle")),
     "torch.distributed.fsdp._flat_param.FlatParameter._params",
 )
+@uses("torch.distributed.fsdp._common_utils._FSDPState._inter_node_pg", optional=True)
 def first_fsdp_replicas(root: Any) -> Iterator[tuple[torch.Tensor, tuple[int, ...]]]:
     """Each tensor that an optimizer may hold and that is replicated, with the ranks that have the same."""
     for state in root._all_fsdp_states:
@@ -190,6 +192,7 @@ def inside_another_step(frame: FrameType | None) -> bool:
     "torch.distributed.fsdp._runtime_utils._reduce_grad",
     "torch.distributed.fsdp._runtime_utils._reduce_grad_no_shard",
     "torch.distributed.fsdp._fully_shard._fsdp_collectives.foreach_reduce",
+    "torch.nn.Module._call_impl",
 )
 def inside_fsdp(frame: FrameType | None) -> bool:
     """Whether FSDP itself is making the call, and not code of a module that it has wrapped."""
@@ -238,11 +241,13 @@ def parameters_in(ddp: Any) -> Iterator[torch.Tensor]:
     return (tensor for _, tensor in _own(ddp.module, "_parameters"))
 
 
+@uses("torch.nn.Module._ddp_params_and_buffers_to_ignore", optional=True)
 def broadcast_buffers(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     ignored = vars(module).get("_ddp_params_and_buffers_to_ignore", ())
     return ((name, one) for name, one in _own(module, "_buffers") if name not in ignored and not is_lazy(one))
 
 
+@uses("torch.nn.Module._modules", "torch.nn.Module._parameters", "torch.nn.Module._buffers")
 def _own(module: torch.nn.Module, table: str) -> Iterator[tuple[str, torch.Tensor]]:
     """Under DDP's names, which keep those of wrappers."""
     waiting = [("", module)]
