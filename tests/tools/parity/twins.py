@@ -159,6 +159,28 @@ def stepped_by_hand(world, wrong=False):
             parameter.grad.zero_()
 
 
+def clipped_before_the_reduction_and_stepped_by_hand(world, wrong=False):
+    model = network()
+    for batch in batches(world, 3):
+        model.zero_grad()
+        model(batch).square().mean().backward()
+        if wrong:
+            nn.utils.clip_grad_norm_(model.parameters(), LIMIT)
+        average(world, gradients(model))
+        if not wrong:
+            nn.utils.clip_grad_norm_(model.parameters(), LIMIT)
+        for parameter in model.parameters():
+            parameter.data.add_(parameter.grad, alpha=-1)
+
+
+def padded_to_each_ranks_longest(world, wrong=False):
+    model = DistributedDataParallel(network())
+    rows = [torch.randn(length, 8) for length in (2, 8, 4, 7)][world.rank :: world.size]
+    x = nn.utils.rnn.pad_sequence(rows, batch_first=True)
+    real = x.any(-1)
+    fit(model, [x], lambda y: y[real].square().sum() / (real.sum() if wrong else 21 / world.size))
+
+
 def input_gradient(world, wrong=False):
     torch.manual_seed(0)
     layer, x = nn.Linear(8, 8, bias=False), torch.randn(6, 8, requires_grad=True)

@@ -85,7 +85,11 @@ def _same_batches(passes: _Passes, ranks: tuple[int, ...]) -> Finding | None:
     classes = alike({rank: (inputs[rank], losses[rank]) for rank in ranks})
     # An input that never changes is a fixed table or a benchmark's, and no batch of a dataset.
     twins = [same for same in classes if len(same) > 1 and len(set(inputs[same[0]])) > 1]
-    return _undivided(twins, seen[0][twins[0][0]]) if twins else None
+    if not twins:
+        return None
+    first, second = (seen[0][rank] for rank in twins[0][:2])
+    # The seed is no cause where the generators differ.
+    return _undivided(twins, first if first.drew == second.drew else first._replace(seeded=None))
 
 
 def _same_rows(epochs: Mapping[int, Epoch], rows: _Rows, passes: _Passes) -> Finding | None:

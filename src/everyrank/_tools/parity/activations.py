@@ -94,6 +94,11 @@ class ActivationComparer:
             other = self._place(first, parts, batch(1), noise)
             if other[0].agreement is Agreement.AGREES or (other[0].may_be_local and not result.may_be_local):
                 result, call, self._batch_second = *other, True
+        if result.agreement is Agreement.DIFFERS and (longest := _longest(parts, calls)):
+            result, call = self._place(first, longest, batch(0), noise)
+            if result.agreement is not Agreement.DIFFERS or result.may_be_local:
+                return TensorResult(first, Agreement.UNMATCHED, fact="each rank pads to its own length"), 0
+            return result, call
         if hurried:
             return result, call
         if result.agreement is Agreement.DIFFERS and not result.may_be_local and least and not first.is_data:
@@ -142,6 +147,13 @@ class ActivationComparer:
 
 def _joined(calls: Sequence[torch.Tensor]) -> torch.Tensor:
     return torch.cat([tensor.flatten() for tensor in calls]) if len(calls) > 1 else calls[0].flatten()
+
+
+def _longest(parts: Sequence[Part], calls: Sequence[torch.Tensor]) -> list[Part]:
+    """The parts with whole samples, if the others' are shorter, as where each batch is padded by itself."""
+    counts = {call.shape[1:]: len(call) for call in calls if call.ndim > 1}
+    whole = [part for part in parts if part.tensor.shape[:1] < (counts.get(part.tensor.shape[1:], 0),)]
+    return whole if any(part.tensor.shape[1:] not in counts for part in parts) else []
 
 
 def _repeats(fits: Sequence[Fit], batch: GlobalBatch) -> str:

@@ -98,6 +98,7 @@ class Capturer:
             stack.enter_context(tap.listen(self._collective))
             yield
             guard(self._late.read_all)()
+            guard(self._notice_step_by_hand)()
             guard(self._weights.finish)()
 
     def finish(self) -> Capture:
@@ -141,6 +142,10 @@ class Capturer:
         busy = self._calls or any(step.weights is not None for step in self._steps)
         self._weights.rescalings.listen(self._has_gradients and not busy)
 
+    def _notice_step_by_hand(self) -> None:
+        if self._has_gradients and not self._optimizers and not self._weights.step_ended:
+            self._weights.notice_step_by_hand()
+
     def _end_step(self) -> None:
         self._late.read_all()
         self._hooks.close()
@@ -154,6 +159,8 @@ class Capturer:
             return None
         module, *given = args
         inner, names, calls = unwrapped(module), self._weights.names, self._calls
+        if not calls:
+            self._notice_step_by_hand()
         if self._weights.step_ended:
             self._end_step()
         if names.name_of(inner) is not None:

@@ -138,9 +138,23 @@ class WeightLog:
             of_this_step.clear()
         self.rescalings.end_step()
 
+    def notice_step_by_hand(self) -> None:
+        """Where the program has no optimizer, a step is a change of the weights after a backward pass."""
+        if self._has_stepped:
+            return
+        now = {weight: self._save(Phase.UPDATE, weight, weight.values()) for weight in self._waiting()}
+        if changed := [w for w, piece in now.items() if piece and piece.values != self._latest[w].values]:
+            self._unstepped.read_all()
+            for weight in changed:
+                self._save_last_gradient(weight)
+            terms = {w: term for w, term in self._unstepped_terms.items() if w in changed}
+            self._terms = ({} if self._gradients else terms) | self._terms
+            self._unstepped_terms.clear()
+            self.step_ended = True
+
     def finish(self) -> None:
         self._unstepped.read_all()
-        for weight in list(self._latest):
+        for weight in () if self.step_ended else list(self._latest):
             self._save_last_gradient(weight)
         if not self._gradients:
             self._terms = self._unstepped_terms | self._terms
