@@ -62,9 +62,9 @@ def run(tmp_path_factory):
     (folder / "site-packages" / "tabled.py").write_text(SLOW + "import torch\nTABLE = torch.zeros(1)")
     (folder / "site-packages" / "compiled.py").write_text(SLOW + AS_CYTHON)
     (folder / "site-packages" / "vendor").mkdir()
-    (folder / "site-packages" / "vendor" / "vendored.py").touch()
+    (folder / "site-packages" / "vendor" / "test_utils.py").touch()
     (folder / "site-packages" / "vendors.py").write_text(
-        SLOW + "import sys\nsys.path.append(os.path.dirname(__file__) + '/vendor')\nimport vendored"
+        SLOW + "import sys\nsys.path.append(os.path.dirname(__file__) + '/vendor')\nimport test_utils"
     )
     checks = (
         "    assert os.environ['SET_ON_IMPORT'] == 'yes' and module.FLAVOUR == os.environ.get('FLAVOUR')\n"

@@ -21,8 +21,8 @@ from pathlib import Path
 
 from everyrank._core.compat import torch_compiler
 from everyrank._core.system import hidden_modules
-from everyrank._core.system.environment_reads import file_of, namespace, unwatched_copy
-from everyrank._core.system.import_log import Step, is_library
+from everyrank._core.system.environment_reads import file_of, is_projects, namespace, unwatched_copy
+from everyrank._core.system.import_log import Step
 from everyrank._launch.launchers.forkserver import conditions
 from everyrank._launch.launchers.forkserver.borrowings import TORCH_SETTINGS
 from everyrank._launch.launchers.forkserver.hazards import Hazard, HazardDetector
@@ -225,7 +225,7 @@ def _take(step: Step, observer: ImportObserver) -> Hazard | None:
     for seen in observer.finished[known:]:
         file = file_of(sys.modules.get(seen.name))
         # torch writes a module into a folder that it adds to the path.
-        if file and not is_library(seen.name) and os.path.dirname(file) not in set(sys.path) - set(step.path):
+        if file and is_projects(file) and os.path.dirname(file) not in set(sys.path) - set(step.path):
             return Hazard(
                 f"{step.name} imports {seen.name}, which is not an installed library", module=seen.name
             )
