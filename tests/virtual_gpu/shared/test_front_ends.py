@@ -170,6 +170,7 @@ def test_nccl_ranks_that_may_share_get_them_when_cards_are_too_few(cards, monkey
         ({"EVERYRANK_VIRTUAL_GPUS": "2"}, {}, "only one kind"),
         ({}, {"shared_gpus": 1}, "needs 2 cuda devices, found 1 shared. Raise shared_gpus"),
         ({}, {"shared_gpus": 65}, "from 1 to 64"),
+        ({}, {"device": "rocm"}, "never been tried with ROCm"),
         ({}, {"engine": "thread"}, "Shared GPUs need ranks that are processes"),
     ],
 )

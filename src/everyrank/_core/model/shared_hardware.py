@@ -41,7 +41,7 @@ def chosen_hardware(choices: Mapping[str, Any], environ: Mapping[str, str]) -> H
     if virtual and shared:
         raise UsageError(
             f"Both {virtual} and {shared} were asked for, and a node can have only one kind. "
-            "Leave one out, or take the run's away with --ranks-virtual-gpus=0 or --ranks-shared-gpus=0."
+            "Leave one out. In pytest, --ranks-virtual-gpus=0 or --ranks-shared-gpus=0 takes the run's away."
         )
     return virtual or shared
 

@@ -95,6 +95,8 @@ def spec_of(variant: Variant, choices: Mapping[str, Any], defaults: Mapping[str,
     if own and not ENGINES[engine].virtual_gpus:
         kind = own.removesuffix("_gpus").capitalize()
         raise UsageError(f"{kind} GPUs need ranks that are processes. Use the fork engine for this test.")
+    if own == "shared_gpus" and variant.device == "rocm":
+        raise UsageError('Shared GPUs have never been tried with ROCm. Use device="cuda", on an NVIDIA card.')
     if own and (lack := needs.too_few_given(spec)):
         raise UsageError(f"The world {lack}. Raise {own}, or use fewer ranks.")
     if virtual is None and variant.device != "cuda":

@@ -13,6 +13,7 @@ from everyrank._core.model.options import At, default_of, options_at
 from everyrank._core.model.shared_hardware import Hardware
 from everyrank._core.model.variables import NOT_WITH
 from everyrank._core.model.virtual_hardware import VirtualHardware
+from everyrank._rank.platform import node_gpus
 
 SHARED = "shared options"
 _SIZE = "the number of ranks, or `all` for one on each device"
@@ -98,4 +99,7 @@ def announce(hardware: Hardware | None) -> None:
         line = f"everyrank: running on {hardware}, not on {NOT_WITH[hardware.kind]}"
         if isinstance(hardware, VirtualHardware):
             line += f"; torch.compile uses {hardware.compiler}"
+        else:
+            # It raises where there is no card.
+            node_gpus.prepare(hardware)
         print(line, file=sys.stderr)
