@@ -197,3 +197,9 @@ def test_another_build_of_torch_is_refused_by_every_command(cards, monkeypatch, 
 def test_a_conformance_case_repeats_on_them(cards):
     target = target_of(2, 20, (), backend="nccl", shared_gpus=4)
     assert "shared_gpus=4" in target.script(catalogue([2])[0])
+
+
+def test_conform_takes_the_sizes_that_fit(capsys):
+    assert main(["conform", "--shared-gpus=2", "--list"]) == 0
+    listed = capsys.readouterr().out
+    assert "ranks2" in listed and "ranks3" not in listed

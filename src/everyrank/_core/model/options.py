@@ -96,7 +96,7 @@ _TABLE = (
         "device",
         kinds.NAMES,
         At.TESTS | At.FLAG | At.SCRIPTS | At.CONFORM,
-        "what each rank is given; `auto` is the machine's accelerator, else the CPU",
+        "what each rank is given; `auto` is the accelerator (for a script, if it has enough), else the CPU",
         default="cpu",
         other_defaults={At.SCRIPTS: "auto"},
     ),
@@ -110,7 +110,7 @@ _TABLE = (
         "engine",
         kinds.one_of("engine", ENGINES),
         At.TESTS | At.FLAG | At.SCRIPTS | At.CONFORM,
-        f"where ranks live: {', '.join(ENGINES)}; with none named, fork where that is safe",
+        f"where ranks live: {', '.join(ENGINES)} (scripts: fork, spawn); by default fork, where that is safe",
     ),
     Option(
         "timeout",

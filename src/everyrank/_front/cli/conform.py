@@ -96,7 +96,9 @@ def _check_outputs(*paths: Path | None) -> None:
 def main(argv: Sequence[str]) -> int:
     parser = _parser()
     given = parser.parse_args(argv)
-    cases = _chosen(given.ranks or SIZES, given.only)
+    choices = parser.choices(given)
+    fitting = [size for size in SIZES if size <= choices.get("shared_gpus", size)]
+    cases = _chosen(given.ranks or fitting or SIZES, given.only)
     if given.list:
         print("\n".join(case.id for case in cases))
         return 0
@@ -105,7 +107,6 @@ def main(argv: Sequence[str]) -> int:
         # As under `python -m everyrank`.
         sys.path.insert(0, os.getcwd())
     began = time.monotonic()
-    choices = parser.choices(given)
     targets = [
         target_of(size, imports=given.imports, **choices)
         for size in dict.fromkeys(case.size for case in cases)
