@@ -24,7 +24,7 @@ from everyrank._core.model.messages import Assignment, CheckingOff, Done, OwnFau
 from everyrank._core.model.outcomes import Stage
 from everyrank._core.model.spec import derive_seed
 from everyrank._core.model.variables import RANK_VARIABLES
-from everyrank._core.system import coverage, framing, hidden_modules, import_log, oscalls
+from everyrank._core.system import coverage, framing, hidden_modules, import_log, oscalls, written_pages
 from everyrank._rank import platform, tap
 from everyrank._rank.worker import debugger, link, process_state, world
 from everyrank._rank.worker.injection import injections
@@ -143,6 +143,7 @@ class _Worker:
         if measurement:
             job_link.send(coverage.finish(measurement))
         oscalls.flush_output()
+        written_pages.record()
         job_link.send(Done(assignment.token, result, kept or oscalls.holds_nothing_but(self._harmless)))
         return kept
 

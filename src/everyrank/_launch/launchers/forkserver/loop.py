@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 import psutil
 
-from everyrank._core.system import coverage, framing, oscalls
+from everyrank._core.system import coverage, framing, oscalls, written_pages
 from everyrank._launch.launchers.forkserver import orphans
 from everyrank._launch.launchers.forkserver.hazards import Hazard
 
@@ -27,10 +27,11 @@ Entry = Callable[[socket.socket, socket.socket, int], object]
 PING = b"?"
 """The server sends it back, to show that it is alive."""
 
-_FORKS_UNTIL_HUGE_PAGES = 12
+_FORKS_UNTIL_HUGE_PAGES = 32
 """Moving to huge pages costs about as much as so many forks save, so a short run does without."""
 _FORKS_BETWEEN_RENEWALS = 128
 """The server's own writes split some of those pages again."""
+_FORKS_BETWEEN_SAMPLES = 32
 
 
 def main() -> NoReturn:
@@ -138,6 +139,7 @@ class _ServerLoop:
         self._not_ranks: set[int] = set()
         """Started with an `Entry`. Their orphans are spared, as torch's shared-memory manager must be."""
         self._forks = 0
+        self._pages = written_pages.WrittenPages()
         self._poll = select.poll()
         self._signals, self._signals_writer = socket.socketpair()
         self._signals_writer.setblocking(False)
@@ -237,6 +239,10 @@ class _ServerLoop:
             util._run_after_forkers()
         from everyrank._rank.worker.lifecycle import serve
 
+        if entry is None and self._forks % _FORKS_BETWEEN_SAMPLES == 0:
+            self._pages.take_as_sample()
+        elif entry is None:
+            self._pages.copy_until_readable(channel)
         (entry or serve)(socket.socket(fileno=channel), socket.socket(fileno=calls), stacks)
 
     def _reap(self) -> None:
