@@ -47,6 +47,7 @@ def next_node_number() -> int:
     return int(_C._autograd._get_sequence_nr())
 
 
+@uses("torch.autograd.graph.Node._sequence_nr", optional=True)
 def number_of(node: Any) -> int:
     return int(node._sequence_nr())
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from everyrank._rules.advice.observations import (
     EXCHANGES,
@@ -61,6 +62,7 @@ class Model:
     def calls_among(self, ranks: tuple[int, ...]) -> set[str]:
         return {call.op for call in set().union(*self.calls.values()) if _connects(call, ranks)}
 
+    @cached_property
     def declared_groups(self) -> set[tuple[int, ...]]:
         """The sets of ranks over which DDP or FSDP reduces the gradients."""
         every = (one for weight in self.weights.values() for one in weight.parameters.values())
@@ -77,8 +79,9 @@ class Model:
 
     def data_parallel(self) -> list[tuple[int, ...]]:
         """The sets of ranks that reduce gradients with each other, and share no other work."""
-        groups = self.declared_groups()
-        groups |= {ranks for ranks in self.reducing_groups() if self._is_whole_on(ranks)}
+        groups = self.declared_groups | {
+            ranks for ranks in self.reducing_groups() if self._is_whole_on(ranks)
+        }
         # Context parallelism gives ranks one batch and averages their gradients, but they trade activations.
         others = [call for call in self.calls["forward"] if call.members not in groups]
         others += (call for call in set().union(*self.calls.values()) if call.op in EXCHANGES)
@@ -94,7 +97,7 @@ class Model:
         # The calls before the first pass are never seen.
         if others or len(self.passes) < 2:
             return []
-        return [ranks for ranks in sorted(self.declared_groups()) if len(ranks) > 1]
+        return [ranks for ranks in sorted(self.declared_groups) if len(ranks) > 1]
 
     def _is_whole_on(self, ranks: tuple[int, ...]) -> bool:
         """Whether all these ranks compute with the same weights."""

@@ -112,7 +112,7 @@ def _is_replica(weight: Weight, ranks: _Ranks, moments: Sequence[_Moment], divid
     # Pipeline stages and experts that are built from one seed begin equal too.
     if calls & EXCHANGES:
         return False
-    if not parameter.constant or ranks in model.declared_groups():
+    if not parameter.constant or ranks in model.declared_groups:
         return True
     # Shards may begin as one constant. A bias is sharded if its weight is, and a norm has only vectors.
     own = [other for other in model.weights.values() if ranks[0] in other.parameters]

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from everyrank._tools.parity.fitting import Fit, GlobalBatch, Locator, Part, sums
-from everyrank._tools.parity.noise import Noise, least_noise
+from everyrank._tools.parity.noise import Noise, least_noise, norm
 from everyrank._tools.parity.pieces import Piece
 from everyrank._tools.parity.results import Agreement, TensorResult
 from everyrank._tools.parity.symptoms import NOISY, judged
@@ -52,7 +52,7 @@ class ActivationComparer:
         factor: float,
     ) -> tuple[TensorResult, int]:
         calls = [piece.values.load() for piece in wanted]
-        masked = not all(float(tensor.min()) > -1e30 and float(tensor.max()) < 1e30 for tensor in calls)
+        masked = not all(norm(tensor) < 1e30 for tensor in calls)
 
         def load(piece: Piece) -> torch.Tensor:
             # Attention masks hold the lowest number there is, which no norm survives.

@@ -120,10 +120,14 @@ def _distances(found: torch.Tensor, wanted: torch.Tensor) -> Iterator[torch.Tens
         yield torch.cdist(found[start : start + 512].double(), wanted)
 
 
-def nearest(found: torch.Tensor, wanted: torch.Tensor, axis: int) -> tuple[int, ...]:
+def nearest(found: torch.Tensor, wanted: torch.Tensor, axis: int) -> Index:
     """For each slice of `found`, the position of the most similar in `wanted`."""
     distances = _distances(_samples(found, axis), _samples(wanted, axis))
-    return tuple(at for some in distances for at in some.argmin(1).tolist())
+    places = tuple(at for some in distances for at in some.argmin(1).tolist())
+    # A range is taken without a copy.
+    step = max(places[1] - places[0], 1) if len(places) > 1 else 1
+    even = range(places[0], places[-1] + 1, step) if places else range(0)
+    return even if tuple(even) == places else places
 
 
 def uncovered(whole: torch.Tensor, regions: Iterable[Region]) -> torch.Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 
 import torch
 from torch import nn
@@ -56,17 +56,28 @@ class TrainedCopies:
         for weight, candidates in followed.items():
             for values in () if weight.is_buffer else candidates:
                 originals[values.shape].append((weight, values))
-        load = functools.cache(Values.load)
+
+        @functools.cache
+        def by_glimpse(shape: tuple[int, ...]) -> dict[Hashable, list[tuple[Weight, Values]]]:
+            """Many weights have one shape, and so have their gradients and the optimizer's state."""
+            found = defaultdict(list)
+            for weight, values in originals[shape]:
+                found[_glimpse(values.load(), values.dtype)].append((weight, values))
+            return found
+
+        dtypes = dict.fromkeys(values.dtype for some in originals.values() for _, values in some)
         for tensor in tensors:
             local = torch_training.local_tensor(tensor)
             if local is None or not local.is_floating_point() or torch_tensors.storage_key(local) in taken:
                 continue
-            alike = originals.get(tuple(local.shape))
+            if (shape := tuple(local.shape)) not in originals or local.numel() < 2:
+                continue
+            alike = [pair for dtype in dtypes for pair in by_glimpse(shape).get(_glimpse(local, dtype), ())]
             # Zeros and ones are equal to much else.
-            if not alike or local.numel() < 2 or (own := local.detach().cpu().double()).min() == own.max():
+            if not alike or (own := local.detach().cpu().double()).min() == own.max():
                 continue
             for weight, values in alike:
-                if torch.equal(own.to(values.dtype).to(load(values).dtype), load(values)):
+                if torch.equal(own.to(values.dtype).double(), values.load().double()):
                     self._watch(tensor, weight, values)
                     break
 
@@ -109,6 +120,11 @@ class TrainedCopies:
     def _retire(self, weight: Weight, holder: object) -> None:
         with weight.ending(holder):
             self._last[weight] = self._piece(weight)
+
+
+def _glimpse(tensor: torch.Tensor, dtype: torch.dtype) -> Hashable:
+    some = tensor.detach().flatten()[:: tensor.numel() // 8 + 1]
+    return dtype, *some.to("cpu", dtype).tolist()
 
 
 def _moved(first: Piece, last: Piece) -> float:
