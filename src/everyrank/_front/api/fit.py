@@ -93,8 +93,6 @@ def predict(
 ) -> Prediction:
     """For both front ends. `spec_of` makes a world of one from `run`'s keywords."""
     __tracebackhide__ = True
-    from everyrank._tools.fit import prediction
-
     if type(size) is not int or size < 1:
         raise UsageError(f"The number of ranks must be that of the real run, at least 1, not {size!r}.")
     if type(steps) is not int or steps < 1:
@@ -122,6 +120,9 @@ def predict(
     cast = Cast.first(size, local_size, _ranks(run_ranks, size))
     if len(cast.running) > (most := ENGINES[spec.engine or "fork"].most_ranks):
         raise UsageError(f"At most {most} ranks can run, not {len(cast.running)}. Name fewer to run.")
+    run_context.current().runner.begin_warming(spec)
+    from everyrank._tools.fit import prediction
+
     return prediction.predict(job, spec, cast, steps, lambda job, spec: run_job(job, spec, name))
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from everyrank._core.model.errors import UsageError, WorldError, WorldSkipped
 from everyrank._core.model.options import At
 from everyrank._core.model.outcomes import Verdict
+from everyrank._front.api import run_context
 from everyrank._front.api.parity import compare_jobs
 from everyrank._front.api.script import script_job, script_spec
 from everyrank._front.cli.arguments import ScriptParser, announce
@@ -76,6 +77,7 @@ def main(argv: Sequence[str]) -> int:
             "That would compare a run with itself. Give it other ranks, a --reference or a --reference-dir."
         )
     announce(spec.hardware)
+    run_context.current().runner.begin_warming(spec)
 
     from everyrank._tools.parity.assembly import Hints
     from everyrank._tools.parity.explanation import explain

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from everyrank._core.model.errors import UsageError, WorldError, WorldSkipped
 from everyrank._core.model.options import At
+from everyrank._front.api import run_context
 from everyrank._front.api.resume import launcher
 from everyrank._front.api.script import script_job, script_spec
 from everyrank._front.cli.arguments import ScriptParser, announce
@@ -57,6 +58,7 @@ def main(argv: Sequence[str]) -> int:
     spec = script_spec(given.size, **choices)
     again = spec if given.again_ranks is None else script_spec(given.again_ranks, **choices)
     announce(spec.hardware)
+    run_context.current().runner.begin_warming(spec)
 
     from everyrank._tools.resume.trial import Plan, try_resuming
 

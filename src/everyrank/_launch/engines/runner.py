@@ -92,6 +92,14 @@ class Runner:
                 listener.tell(f"Advice: {finding}")
         return verdict
 
+    def begin_warming(self, spec: WorldSpec) -> None:
+        """For a caller that has its own imports to make before it runs a job. This does not wait."""
+        if "torch" not in sys.modules and isinstance(self._placement, Launchers):
+            with own_faults():
+                if spec.hardware is not None:
+                    node_gpus.prepare(spec.hardware)
+                self._placement.begin_warming(spec)
+
     def _run(self, request: JobRequest) -> Verdict:
         spec, traits = request.spec, traits_of(request.spec.engine)
         if not traits.real_backends and (spec.device, spec.backend) != ("cpu", "gloo"):

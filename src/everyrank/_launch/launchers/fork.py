@@ -51,8 +51,8 @@ class ForkLauncher:
     def needs_only_first_server(self, spec: WorldSpec) -> bool:
         return spec.hash_seeds == 1 and spec.hardware == inherited_hardware(os.environ)
 
-    def warm(self, spec: WorldSpec) -> list[ForkServer]:
-        """Each rank's server. Raises Unforkable if one of them turns out to be unsafe to fork."""
+    def servers(self, spec: WorldSpec) -> list[ForkServer]:
+        """Each rank's server, which may still be making its imports."""
         with self._lock:
             kinds = [(hash_seed(spec, rank), spec.hardware) for rank in range(spec.size)]
             for kind in set(kinds):
@@ -64,11 +64,17 @@ class ForkLauncher:
                     environment.setdefault("OMP_NUM_THREADS", "1")
                     environment |= node_gpus.environment(spec.hardware, environment)
                     self._servers[kind] = ForkServer.fresh(self._warm_up, environment)
+            return [self._servers[kind] for kind in kinds]
+
+    def warm(self, spec: WorldSpec) -> list[ForkServer]:
+        """Raises Unforkable if a server turns out to be unsafe to fork."""
+        with self._lock:
+            servers = self.servers(spec)
             # The world's store will need it, and now it is imported side by side with the servers' own.
             import_module("torch.distributed")
-            for kind in set(kinds):
-                self._servers[kind].wait_until_warm()
-            return [self._servers[kind] for kind in kinds]
+            for server in set(servers):
+                server.wait_until_warm()
+            return servers
 
     def start(self, spec: WorldSpec, environments: Sequence[Mapping[str, str]]) -> list[RankProcess]:
         with self._lock:

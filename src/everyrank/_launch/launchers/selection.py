@@ -106,6 +106,10 @@ class Launchers:
         self._layers = Layers(tell)
         self._own_seconds: list[Mapping[str, float]] = []
 
+    def begin_warming(self, spec: WorldSpec) -> None:
+        if oscalls.LINUX and traits_of(spec.engine).start != "spawn":
+            self._strict.launcher.servers(spec)
+
     def choose(self, spec: WorldSpec, path: str | None = None) -> Launcher:
         launcher = self._fork_or_spawn(spec, path)
         if platform.backend_of(spec.backend).launcher == "mpirun":
