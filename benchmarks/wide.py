@@ -66,7 +66,11 @@ ROWS = [
     resume("toy"),
     resume("trainer"),
     ("`fit`: toy on 2 ranks", "everyrank fit -n 2 toy.py", "python bare.py '2 toy.py'"),
-    ("`conform`: one operation", "everyrank conform --ranks 2 --only 'all_reduce plain'", "python bare.py 2 1 1"),
+    (
+        "`conform`: one operation",
+        "everyrank conform --ranks 2 --only 'all_reduce plain'",
+        "python bare.py 2 1 1",
+    ),
     (
         "`ci plan`: 2,000 tests",
         "COUNT=2000 everyrank ci plan suite.py::test_marked",

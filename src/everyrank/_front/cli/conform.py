@@ -112,6 +112,7 @@ def main(argv: Sequence[str]) -> int:
         for size in dict.fromkeys(case.size for case in cases)
     ]
     targets = _runnable(targets, all_needed=given.ranks is not None)
+    targets[0].runner.begin_warming(targets[0].spec)
     work = [(target, [case for case in cases if case.size == target.spec.size]) for target in targets]
     with console.progress_bar(sum(len(own) for _, own in work)) as advance:
         results = [result for target, own in work for result in driver.run_cases(target, own, advance)]
