@@ -105,7 +105,7 @@ class Entry(NamedTuple):
     owner: Any
     name: str
     key: Any
-    value: object
+    value: Any
 
     def make(self) -> None:
         match namespace(self.owner).get(self.name):
