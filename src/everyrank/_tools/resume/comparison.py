@@ -6,8 +6,9 @@ gradients show its effect, since correct programs differ in those too: by a gene
 
 from __future__ import annotations
 
+import functools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -19,7 +20,7 @@ from everyrank._core.model.names import unknown
 from everyrank._tools.parity.noise import MARGIN, TOO_NOISY, least_noise, norm, relative
 from everyrank._tools.resume import shards
 from everyrank._tools.resume.differences import Difference, differences
-from everyrank._tools.resume.trace import Key, Kind, Run
+from everyrank._tools.resume.trace import BATCH, Key, Kind, Run
 
 PARTS = {
     "data": (Kind.BATCH,),
@@ -28,9 +29,11 @@ PARTS = {
     "schedule": (Kind.SCHEDULE, Kind.SCHEDULER),
     "scaler": (Kind.SCALER,),
 }
-_ALWAYS = (Kind.WEIGHT, Kind.OPTIMIZER, Kind.SCHEDULE, Kind.SCHEDULER, Kind.SCALER)
+_ALWAYS = (Kind.WEIGHT, Kind.OPTIMIZER, Kind.SCHEDULE, Kind.SCHEDULER, Kind.SCALER, Kind.FROZEN)
 _IF_LASTING = (Kind.BUFFER, Kind.COPY, Kind.LOOSE_COPY)
 """A program may compute these anew before it uses them."""
+_DETAILS = (Kind.CACHE, Kind.MODE, Kind.INPUT)
+"""These never count by themselves, but may explain other gradients."""
 _IN_UPDATE = (Kind.OPTIMIZER, Kind.SCHEDULE, Kind.SCHEDULER)
 
 
@@ -40,7 +43,7 @@ class LeftOut:
 
     def __contains__(self, key: Key) -> bool:
         # A weight's pattern holds for its gradient and its optimizer's state too.
-        owned = key.kind in (Kind.GRADIENT, Kind.OPTIMIZER)
+        owned = key.kind in (Kind.GRADIENT, Kind.OPTIMIZER, Kind.FROZEN)
         names = (key.name, key.name.rpartition(".")[0]) if owned else (key.name,)
         return any(
             key.kind in PARTS[word] if word in PARTS else any(fnmatchcase(name, word) for name in names)
@@ -113,7 +116,7 @@ def first_unrepeated(wanted: Run, again: Run) -> Comparison:
         found = list(differences(wanted, step, again, step))
         if any(one.key.kind in (*_ALWAYS, *_IF_LASTING, Kind.GRADIENT) for one in found):
             comparison.step = step
-            comparison.lost = [one for one in found if one.key.kind not in (Kind.GENERATOR, Kind.CACHE)]
+            comparison.lost = [one for one in found if one.key.kind not in (Kind.GENERATOR, *_DETAILS)]
             break
     return comparison
 
@@ -164,6 +167,9 @@ class _Judge:
         if result.worst_error is not None:
             inexact = (Kind.WEIGHT, Kind.OPTIMIZER, Kind.SCHEDULER, Kind.CACHE, *_IF_LASTING)
             found = [one for one in found if one.key.kind not in inexact]
+        if self._begins_midway(step):
+            # The runs read them at other moments. The next step shows whether they are right.
+            found = [one for one in found if one.key.kind not in (Kind.BUFFER, Kind.CACHE)]
         self._unplaced |= {one.key.name for one in found if one.is_reordered}
         state = [one for one in found if self._is_lost_state(one)]
         causes = self._causes(found, step)
@@ -171,17 +177,17 @@ class _Judge:
         error = self._error(self._found, step - self._start, step) if gradients or self._resized else 0.0
         moved = error > self._effect
         counted = [*state, *(causes if moved else ())]
-        lost = [one for one in counted if one.key not in left_out]
+        lost = self._more_exactly([one for one in counted if one.key not in left_out], found, step)
         explained = any(
             one.key in left_out
-            and one.key.kind not in (*_IN_UPDATE, Kind.GENERATOR, Kind.BATCH, Kind.GRADIENT)
+            and one.key.kind not in (*_IN_UPDATE, Kind.GENERATOR, Kind.BATCH, Kind.INPUT, Kind.GRADIENT)
             for one in found
         )
         if not lost and moved and (causes or explained):
             result.parted_at = step
         elif not lost and (gradients or self._resized) and not self._is_rounding(error, step):
             # What is computed anew later on, as a target network is, may be used before that.
-            stale = [o for o in found if o.key.kind in (*_IF_LASTING, Kind.CACHE) and o.key not in left_out]
+            stale = [o for o in found if o.key.kind in (*_IF_LASTING, *_DETAILS) and o.key not in left_out]
             every = tuple(range(self._found.size))
             lost = stale or gradients or [Difference(Key(Kind.WEIGHT, "the weights"), every)]
         elif not lost and any(
@@ -194,22 +200,56 @@ class _Judge:
                 result.others.setdefault(one.key, one)
         return lost
 
+    def _begins_midway(self, step: int) -> bool:
+        """Whether the save came between the micro-batches of that step."""
+        if step != self._start or self._resized:
+            return False
+        theirs, ours = self._wanted.readings(step).get(BATCH, {}), self._found.readings(0).get(BATCH, {})
+        pairs = [(one.parts, ours[rank].parts) for rank, one in theirs.items() if rank in ours]
+        return any(0 < len(own) < len(right) and right[-len(own) :] == own for right, own in pairs)
+
+    def _more_exactly(self, lost: list[Difference], found: list[Difference], step: int) -> list[Difference]:
+        """The model may be given other inputs though the place in the data is right."""
+        batch = next((one for one in lost if one.key == BATCH), None)
+        if batch is None:
+            return lost
+        if self._begins_midway(step):
+            pending = Difference(Key(Kind.PENDING, "the update"), batch.ranks)
+            return [*(one for one in lost if one.key.kind not in (Kind.BATCH, Kind.GENERATOR)), pending]
+        inputs = [one for one in found if one.key.kind is Kind.INPUT]
+        first = next((key for key in self._wanted.readings(step) if key.kind is Kind.INPUT), None)
+        if first and inputs and inputs[0].key != first and self._changing[Kind.INPUT, first.name]:
+            return [*(one for one in lost if one is not batch), *inputs]
+        return lost
+
     def _is_lost_state(self, one: Difference) -> bool:
-        if one.key.kind is Kind.LOOSE_COPY:
-            # One that never changes is a snapshot, as for logging how far the weights have moved.
-            held = (
-                step[one.ranks[0]].readings.get(one.key)
-                for step in self._wanted.steps
-                if one.ranks[0] in step
-            )
-            return one.key in self._lasting and len({reading.digest for reading in held if reading}) > 1
-        lasts = one.key.kind in _IF_LASTING and one.key in self._lasting
-        return (one.key.kind in _ALWAYS or lasts) and not one.is_reordered
+        if one.key.kind not in _IF_LASTING:
+            return one.key.kind in _ALWAYS and not one.is_reordered
+        if one.key not in self._lasting or one.is_reordered:
+            return False
+        if one.key.kind is Kind.BUFFER:
+            return True
+        # An average may be kept up on one rank alone. A list that never changes is a snapshot, for logging.
+        ranks = self._changing[one.key.kind, _holder(one.key)]
+        if not ranks:
+            return one.key.kind is Kind.COPY
+        return len(ranks) == self._wanted.size or not ranks.isdisjoint(one.ranks)
+
+    @functools.cached_property
+    def _changing(self) -> dict[tuple[Kind, str], set[int]]:
+        """The ranks on which the unbroken run changes each piece of state."""
+        first: dict[tuple[Key, int], int] = {}
+        ranks = defaultdict(set)
+        for rank, own in (pair for step in self._wanted.steps for pair in step.items()):
+            for key, reading in own.readings.items():
+                if first.setdefault((key, rank), reading.digest) != reading.digest:
+                    ranks[key.kind, _holder(key)].add(rank)
+        return ranks
 
     def _is_worth_a_word(self, one: Difference) -> bool:
         if one.key.kind is Kind.GENERATOR:
             return not self._resized and one.key.name in self._drawn
-        return one.key.kind not in (Kind.GRADIENT, Kind.BATCH)
+        return one.key.kind not in (Kind.GRADIENT, Kind.BATCH, Kind.INPUT)
 
     def _loaded_alike(self, step: int) -> bool | None:
         """Whether the DataLoaders gave the same last batch. None if that cannot be known."""
@@ -288,6 +328,11 @@ class _Judge:
             if (pair := join(held, ours[key])) is not None:
                 pairs[key] = pair
         return pairs
+
+
+def _holder(key: Key) -> str:
+    """A module's tensors are taken together, since an average of it may leave its buffers as they are."""
+    return key.name.partition(".")[0] if key.kind is Kind.COPY else key.name
 
 
 def _relative_error(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> float:

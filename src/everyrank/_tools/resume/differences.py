@@ -11,7 +11,7 @@ from everyrank._tools.resume import shards
 from everyrank._tools.resume.shards import Held
 from everyrank._tools.resume.trace import Key, Kind, Reading, Run
 
-_NEVER_ABSENT = (Kind.OPTIMIZER, Kind.SCALER, Kind.GRADIENT)
+_NEVER_ABSENT = (Kind.OPTIMIZER, Kind.SCALER, Kind.GRADIENT, Kind.INPUT)
 """Of any other kind, one run may have what the other has not, such as a copy of its best model."""
 
 

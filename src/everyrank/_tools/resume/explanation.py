@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from everyrank._core.model.names import counted, name_ranks
 from everyrank._tools.resume.comparison import Comparison
 from everyrank._tools.resume.differences import Difference, lost_variables, rows
+from everyrank._tools.resume.readings import coarsest_dtype
 from everyrank._tools.resume.trace import Access, Kind, Origin, Run
 
 _NOUNS = {
@@ -21,6 +22,10 @@ _NOUNS = {
     Kind.SCALER: "the scaler",
     Kind.GENERATOR: "a random generator",
     Kind.BATCH: "the data",
+    Kind.INPUT: "an input of the model",
+    Kind.PENDING: "the accumulated gradients",
+    Kind.MODE: "the model's mode",
+    Kind.FROZEN: "which weights are frozen",
     Kind.CACHE: "the buffers",
     Kind.GRADIENT: "the gradients",
 }
@@ -35,6 +40,10 @@ _FIXES = {
     Kind.SCALER: "Save the scaler's state_dict() after its update(), and load it.",
     Kind.GENERATOR: "Save each rank's generators, and restore them last: a DataLoader's iter() draws too.",
     Kind.BATCH: "Restore each rank's epoch, its shuffle, and its place in it, counted in micro-batches.",
+    Kind.INPUT: "Its other inputs are right. Save what a step hands to the next, such as a hidden state.",
+    Kind.PENDING: "Save just after an update, or save each weight's .grad too.",
+    Kind.MODE: "No state_dict() has that. Call train() after an evaluation.",
+    Kind.FROZEN: "Freeze and thaw weights by the step that has been reached, also after loading.",
     Kind.CACHE: "A buffer with persistent=False is in no state_dict(). Make it persistent, or save it too.",
     Kind.GRADIENT: "Does the loss use a count, targets or a generator that the checkpoint lacks?",
 }
@@ -56,6 +65,10 @@ def first_difference(comparison: Comparison) -> list[str]:
     lines = [f"  step {comparison.step}, {line}" for line in _table(comparison, comparison.lost)]
     names = [one.key.name for one in comparison.lost]
     origins = {origin.prefix: origin.description for _, origin in comparison.found.records(Origin)}
+    for one in [one for one in comparison.lost if one.key.kind is Kind.OPTIMIZER][:1]:
+        held = [own.trained_by for own in comparison.wanted.steps[comparison.step].values()]
+        weight = one.key.name.rpartition(".")[0]
+        lines += {f"  that optimizer is {own[weight]}" for own in held if weight in own}
     return lines + [
         f"  {prefix} is {description}"
         for prefix, description in origins.items()
@@ -87,29 +100,35 @@ def explain_failure(comparison: Comparison, stopped: Run) -> str:
     fixes = {_NOUNS[kind]: fix for kind, fix in _FIXES.items() if any(one.key.kind is kind for one in lost)}
     if wanted.size != found.size and _NOUNS[Kind.GENERATOR] in fixes:
         fixes[_NOUNS[Kind.GENERATOR]] = _RESIZED_DRAWS
-    is_later = comparison.step > comparison.start
-    is_update = is_later and bool(lost) and all(one.key.kind in _AT_RESTART for one in lost)
+    # Of two optimizers that take turns, the second is first seen a step later.
+    seen = wanted.readings(comparison.start) if comparison.step > comparison.start else {}
+    is_update = bool(lost) and all(one.key.kind in _AT_RESTART and one.key in seen for one in lost)
     lines += [_LATER] if is_update else fixes.values()
     suspects = [key.name for key in comparison.others]
     if is_update or any(one.key.kind in (Kind.GRADIENT, Kind.SCHEDULE) for one in lost):
-        variables = lost_variables(wanted, stopped, found, comparison.start)
-        suspects += [
-            f"{name} ({own.text}, not {right.text})" if own.text and right.text else name
-            for name, (own, right) in variables.items()
-        ]
+        suspects += _variables(comparison, stopped)
     if suspects:
         lines.append(f"Not restored either, which may be the cause: {_listed(suspects)}.")
     return "\n".join(lines)
 
 
-def explain_success(comparison: Comparison) -> str:
+def _variables(comparison: Comparison, stopped: Run) -> list[str]:
+    lost = lost_variables(comparison.wanted, stopped, comparison.found, comparison.start)
+    return [
+        f"{name} ({own.text}, not {right.text})" if own.text and right.text else name
+        for name, (own, right) in lost.items()
+    ]
+
+
+def explain_success(comparison: Comparison, stopped: Run) -> str:
     steps = comparison.compared
     how = "bit for bit"
     if comparison.worst_error is not None:
         how = f"within rounding (the largest error is {comparison.worst_error:.1e})"
     end = min(at for at in (comparison.parted_at, comparison.noisy_at, steps.stop) if at is not None)
     keys = comparison.wanted.readings(comparison.start).keys() & comparison.found.readings(0).keys()
-    state = f"Compared {counted(len(keys), 'piece')} of state at the restart"
+    count = sum(key.kind not in (Kind.INPUT, Kind.MODE, Kind.FROZEN) for key in keys)
+    state = f"Compared {counted(count, 'piece')} of state at the restart"
     if end >= steps.stop:
         lines = [f"{title(comparison)} agrees with the unbroken run {how}."]
         lines.append(f"{state}, and the {counted(len(steps), 'step')} after it.")
@@ -122,8 +141,10 @@ def explain_success(comparison: Comparison) -> str:
         )
     if comparison.miscounted:
         lines.append(_count(comparison, "It"))
-    if comparison.others:
-        names = [key.name for key in comparison.others]
+    names = [key.name for key in comparison.others]
+    if comparison.parted_at is None and comparison.worst_error is None:
+        names += _variables(comparison, stopped)
+    if names:
         lines.append(f"Not restored, with no effect that was seen: {_listed(names)}.")
     return "\n".join(lines)
 
@@ -165,6 +186,8 @@ def _fact(comparison: Comparison, one: Difference) -> str:
     wanted, step, rank = comparison.wanted, comparison.step, one.ranks[0]
     theirs = wanted.readings(step).get(one.key, {})
     own = comparison.found.steps[step - comparison.start][rank].readings.get(one.key)
+    if one.key.kind is Kind.PENDING:
+        return "lacks the micro-batches that came before the save"
     if not theirs:
         return "move by more than rounding explains"
     if own is None:
@@ -182,8 +205,8 @@ def _fact(comparison: Comparison, one: Difference) -> str:
         reading = ranks[rank].readings.get(one.key) if rank in ranks else None
         if reading is not None and reading.digest == own.digest:
             return f"is that of step {earlier}" if earlier else "is as in a run that has just begun"
-    if own.rounded_to and own.rounded_to != right.rounded_to:
-        return f"has been rounded to {own.rounded_to}"
+    if (dtype := coarsest_dtype(own)) not in ("", coarsest_dtype(right)):
+        return f"has been rounded to {dtype}"
     return "differs"
 
 

@@ -7,7 +7,7 @@ import pickle
 import random
 import sys
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,8 @@ from everyrank._tools.resume.trace import Reading
 
 _SUMS = 251
 """A prime, so that no sum follows a column of a matrix."""
+_BLOCK = 128
+"""So many rows of them at a time stay in the cache."""
 
 
 def _content(tensor: torch.Tensor) -> Any:
@@ -32,6 +34,8 @@ def _on_host(tensor: torch.Tensor) -> torch.Tensor:
 
 def read_number(number: object) -> Reading:
     # Loading may turn a number into a tensor, or an int into a float.
+    if isinstance(number, bool):
+        return Reading(number, str(number))
     text = repr(float(number)).removesuffix(".0") if isinstance(number, int | float) else repr(number)
     return Reading(zlib.crc32(text.encode()), text)
 
@@ -40,7 +44,7 @@ class Reader:
     """With a `folder`, it keeps each tensor's values there."""
 
     def __init__(self, folder: str | None) -> None:
-        self._folder = folder
+        self._folder, self.keeps_values = folder, folder is not None
 
     def read(self, value: object, *, sketch: bool = False) -> Reading | None:
         """None for what has no values on this rank, or is neither a tensor nor a number."""
@@ -55,42 +59,41 @@ class Reader:
             data, shard = torch.view_as_real(data), shard._replace(placement=None)
         return Reading(
             zlib.crc32(_content(data)),
-            rounded_to=_coarser_dtype(data),
+            head=tuple(data.view(-1)[:16].tolist()),
             sketch=_sketch(data) if sketch else b"",
             values=Values.save(data, self._folder) if self._folder else None,
             placement=shard.placement if self._folder else None,
         )
 
-    def parts(self, tensors: Iterable[torch.Tensor]) -> list[int]:
-        """As `Reading.parts`, for the inputs of one call."""
-        inputs = [_on_host(shard.tensor) for tensor in tensors if (shard := shard_of(tensor)) is not None]
-        if self._folder:
-            return [zlib.crc32(_content(row)) for tensor in inputs if tensor.ndim > 1 for row in tensor]
-        return [digest_of([zlib.crc32(_content(tensor)) for tensor in inputs])] if inputs else []
+    def parts(self, tensor: torch.Tensor) -> list[int]:
+        """The digest of an input, or where values are kept, of each of its rows."""
+        if (shard := shard_of(tensor)) is None:
+            return []
+        data = _on_host(shard.tensor)
+        rows = [data] if not self.keeps_values else data if data.ndim > 1 else []
+        return [zlib.crc32(_content(row)) for row in rows]
 
 
 def digest_of(plain: object) -> int:
     return zlib.crc32(repr(plain).encode())
 
 
-def _coarser_dtype(data: torch.Tensor) -> str:
-    if data.dtype not in (torch.float32, torch.float64):
-        return ""
-    some = data.view(-1)[:16]
-    for dtype in (torch.bfloat16, torch.float16, torch.float32):
-        if dtype != data.dtype and torch.equal(some.to(dtype).to(data.dtype), some):
-            return str(dtype).removeprefix("torch.") if len(set(some.tolist())) > 1 else ""
+def coarsest_dtype(reading: Reading) -> str:
+    """That holds its values, if they are enough to tell."""
+    some = torch.tensor(reading.head, dtype=torch.float64, device="cpu")
+    for dtype in (torch.bfloat16, torch.float16, torch.float32) if len(set(reading.head)) > 1 else ():
+        if torch.equal(some.to(dtype).double(), some):
+            return str(dtype).removeprefix("torch.")
     return ""
 
 
 def _sketch(data: torch.Tensor) -> bytes:
-    flat = data.view(-1).double()
-    if len(flat) > _SUMS:
-        rest = len(flat) % _SUMS
-        sums = flat[rest:].view(-1, _SUMS).sum(0)
-        sums[:rest] += flat[:rest]
-        flat = sums
-    return bytes(_content(flat))
+    sums = torch.zeros(min(data.numel(), _SUMS), dtype=torch.float64, device="cpu")
+    rest = data.numel() % len(sums)
+    sums[:rest] = data.view(-1)[:rest]
+    for block in data.view(-1)[rest:].view(-1, len(sums)).split(_BLOCK):
+        sums += block.double().sum(0)
+    return bytes(_content(sums))
 
 
 def sketched(reading: Reading) -> torch.Tensor:

@@ -119,6 +119,11 @@ class Models:
             if kind is Kind.WEIGHT and not (plain_only and self._roots[root])
         }
 
+    def modes(self) -> Found:
+        for root in (root for root, prefix in self._roots.items() if not prefix):
+            for path, module in named_modules(root):
+                yield Key(Kind.MODE, joined(path, "training")), module.training
+
     def schedulers(self) -> Found:
         alive = [scheduler for reference in self._schedulers if (scheduler := reference()) is not None]
         for kind, names in SLOW_SCHEDULERS.items():
@@ -200,10 +205,16 @@ def small_values(found: list[tuple[str, object]]) -> Iterator[tuple[str, object]
 
 
 def loose_copies(found: list[tuple[str, object]], weights: dict[str, torch.Tensor]) -> Found:
-    """The tensors of each list or dict that has one for every weight, as an average kept by hand does."""
+    """The tensors of each list or dict that has one for every weight, as an average kept by hand does.
+
+    Also each vector that is as long as all weights together.
+    """
     trained = [weight for weight in weights.values() if weight.requires_grad]
-    shapes = {tuple(weight.shape) for weight in trained if not nn.parameter.is_lazy(weight)}
+    built = [weight for weight in trained if not nn.parameter.is_lazy(weight)]
+    shapes, flat = {tuple(weight.shape) for weight in built}, (sum(weight.numel() for weight in built),)
     for name, value in found:
+        if type(value) is torch.Tensor and value.shape == flat and flat not in shapes:
+            yield Key(Kind.LOOSE_COPY, name), value
         if not shapes or not issubclass(type(value), list | dict):
             continue
         items: Any = value

@@ -10,11 +10,16 @@ import os
 import threading
 import zlib
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    Optimizer,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from everyrank._core.compat import torch_modules, torch_tensors, torch_training
 from everyrank._core.system import patching
@@ -24,9 +29,24 @@ from everyrank._tools.parity.shards import shard_of
 from everyrank._tools.parity.unnoticed import Guard, callers
 from everyrank._tools.resume import readings, state
 from everyrank._tools.resume.readings import Reader
-from everyrank._tools.resume.trace import Fault, Key, Kind, Reading, Step, TraceWriter
+from everyrank._tools.resume.trace import BATCH, Fault, Key, Kind, Reading, Step, TraceWriter
 
-BATCH = Key(Kind.BATCH, "batch")
+
+@dataclass
+class _Call:
+    """Of a model."""
+
+    inputs: dict[str, list[int]]
+    """The digests of each argument."""
+    parts: list[int]
+    counts: bool = True
+    """Not while it has a graph that no backward pass has reached, as after an evaluation."""
+
+    def returned(self, output: object) -> None:
+        for _, tensor in tensors_in(output, width=16):
+            if tensor.grad_fn is not None:
+                self.counts = False
+                tensor.grad_fn.register_prehook(lambda _: setattr(self, "counts", True))
 
 
 class StepLog:
@@ -45,7 +65,8 @@ class StepLog:
         self._generators: dict[str, Callable[[], object]] = {}
         self._drawn_to: dict[str, Reading] = {}
         self._loaded: int | None = None
-        self._parts: list[int] = []
+        self._calls: list[_Call] = []
+        self._optimizer_names: dict[int, str] = {}
         self._optimizers = 0
         """How many have stepped in this step."""
         self._has_gradients = self._is_counted = False
@@ -94,34 +115,41 @@ class StepLog:
         if getattr(self._thread, "inside", False):
             return None if self.done else False
         self._thread.inside = True
-        self._guard(self._call)(args, kwargs)
+        self._thread.call = self._guard(self._call)(args, kwargs)
         return True
 
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
         module, is_new = args[0], self._step is None or self._optimizers > 0
         if not torch.is_grad_enabled() or torch_tensors.backward_pass() is not None:
-            return
+            return None
         if any(frame.f_code.co_name in torch_modules.DRY_RUNS for frame, _ in callers()):
-            return
+            return None
         # A module without tensors may be a dataset's transform.
         if is_new and not state.has_tensors(module):
-            return
+            return None
         if is_new:
             self._begin_step(module)
-        inputs = (tensor for _, tensor in tensors_in((args[1:], kwargs)) if not tensor.requires_grad)
-        self._parts += self._reader.parts(inputs)
+        given = tensors_in(dict(enumerate(args[1:])) | kwargs, "input")  # type: ignore[operator]
+        inputs = {path: self._reader.parts(tensor) for path, tensor in given if not tensor.requires_grad}
+        parts = [part for some in inputs.values() for part in some]
+        if parts and not self._reader.keeps_values:
+            parts = [readings.digest_of(parts)]
+        self._calls.append(call := _Call(inputs, parts))
+        return call
 
     def _leave(self, is_outermost: bool, output: object) -> None:
         if is_outermost:
             self._thread.inside = False
+            if self._thread.call is not None:
+                self._guard(self._thread.call.returned)(output)
         if self._step is not None and type(output) is torch.Tensor:
             self._step.epsilon = max(self._step.epsilon, least_noise(output.dtype))
 
     def _gave(self, before: dict[str, Reading], batch: object) -> None:
         if self._step is not None:
             self._step.drawn_loading |= _moved(before, self._read_generators())
-        if parts := Reader(None).parts(tensor for _, tensor in tensors_in(batch, width=16)):
-            self._loaded = parts[0]
+        if parts := [Reader(None).parts(tensor) for _, tensor in tensors_in(batch, width=16)]:
+            self._loaded = readings.digest_of(parts)
 
     def _backward(self, *_: object) -> None:
         if self._step is None or self._optimizers:
@@ -132,8 +160,9 @@ class StepLog:
         self._end_step()
         self._models.name_new(module)
         step = self._step = Step(loaded=self._loaded)
-        self._parts = []
+        self._calls = []
         variables = list(state.variables())
+        self._optimizer_names = {id(v): name for name, v in variables if issubclass(type(v), Optimizer)}
         self._generators = dict([*readings.shared_generators(), *state.own_generators(variables)])
         step.drawn_before = self._moved_generators()
         step.readings |= {Key(Kind.GENERATOR, name): one for name, one in self._drawn_to.items()}
@@ -201,20 +230,33 @@ class StepLog:
         held = state.held_by(optimizer, title, {id(weight): name for name, weight in weights.items()})
         if not self._optimizers:
             self._step.drawn_inside = self._moved_generators()
-            own[BATCH] = Reading(readings.digest_of(self._parts), parts=tuple(self._parts))
+            own |= self._batch()
+            self._read(self._models.modes())
             # Only now, since FSDP shows whole weights or shards at other times.
             others = {name: weight for name, weight in weights.items() if name not in held}
             self._read((Key(Kind.COPY, name), weight) for name, weight in others.items())
             self._read((Key(Kind.SCALER, f"scaler.{name}"), value) for name, value in self._scaler.items())
             self._read(self._models.schedulers())
         self._optimizers += 1
+        if len(self._optimizer_names) > 1 and id(optimizer) in self._optimizer_names:
+            self._step.trained_by |= dict.fromkeys(held, self._optimizer_names[id(optimizer)])
         for name, weight in held.items():
             own.pop(Key(Kind.COPY, name), None)
             if Key(Kind.WEIGHT, name) not in own:
                 self._read(iter([(Key(Kind.WEIGHT, name), weight)]))
                 self._perturb(name, weight)
         self._read((Key(Kind.GRADIENT, f"{name}.grad"), weight.grad) for name, weight in held.items())
+        self._read((Key(Kind.FROZEN, f"{name}.requires_grad"), w.requires_grad) for name, w in held.items())
         self._read(state.optimizer_state(optimizer, title, held))
+
+    def _batch(self) -> dict[Key, Reading]:
+        calls = [call for call in self._calls if call.counts] or self._calls
+        parts = tuple(part for call in calls for part in call.parts)
+        paths = () if self._reader.keeps_values else dict.fromkeys(p for call in calls for p in call.inputs)
+        return {BATCH: Reading(readings.digest_of(parts), parts=parts)} | {
+            Key(Kind.INPUT, path): Reading(readings.digest_of([call.inputs.get(path) for call in calls]))
+            for path in paths
+        }
 
     def _perturb(self, name: str, weight: torch.Tensor) -> None:
         if self._perturbed and self._perturbed[0] == self.done and (shard := shard_of(weight)):

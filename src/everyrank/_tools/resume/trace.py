@@ -35,6 +35,13 @@ class Kind(enum.Enum):
     GENERATOR = enum.auto()
     BATCH = enum.auto()
     """What the model was given."""
+    INPUT = enum.auto()
+    """One argument of that."""
+    PENDING = enum.auto()
+    """Gradients that had been accumulated before the save."""
+    MODE = enum.auto()
+    """Whether a module is in training mode."""
+    FROZEN = enum.auto()
     CACHE = enum.auto()
     """A buffer that is declared to be no part of a checkpoint."""
     GRADIENT = enum.auto()
@@ -45,14 +52,17 @@ class Key(NamedTuple):
     name: str
 
 
+BATCH = Key(Kind.BATCH, "batch")
+
+
 class Reading(NamedTuple):
     """One rank's part of one piece of state."""
 
     digest: int
     text: str = ""
     """A single number's value."""
-    rounded_to: str = ""
-    """A coarser dtype than its own that holds its values."""
+    head: tuple[float, ...] = ()
+    """Its first elements."""
     sketch: bytes = b""
     """A few sums of its elements, whose error is like its own."""
     values: Values | None = None
@@ -69,6 +79,8 @@ class Step:
     readings: dict[Key, Reading] = field(default_factory=dict)
     variables: dict[str, Reading] = field(default_factory=dict)
     """The user's numbers and small tensors. Most are only for logging, so they never fail a run."""
+    trained_by: dict[str, str] = field(default_factory=dict)
+    """For each weight, the variable that holds its optimizer, if there are several."""
     loaded: int | None = None
     """The digest of what a DataLoader had last given."""
     drawn_before: set[str] = field(default_factory=set)

@@ -218,7 +218,7 @@ class _Trial:
             self._require_repeat(self._run_unbroken("the unbroken run again"))
         # An epoch that starts over has more steps left.
         if not comparison.lost and (not comparison.miscounted or "data" in self._left_out.words):
-            return Result(True, explanation.explain_success(comparison))
+            return Result(True, explanation.explain_success(comparison, stopped))
         return Result(False, explanation.explain_failure(comparison, stopped))
 
     def _may_be_chance(self, comparison: Comparison, stopped: Run) -> bool:
