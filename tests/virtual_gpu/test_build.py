@@ -54,6 +54,14 @@ def is_alive(pid):
         return False
 
 
+def test_a_source_that_another_includes_is_compiled_with_that(folder):
+    (folder / "b.cpp").write_text('#include "a.cpp"\n')
+    library = build.ensure_built()
+    assert steps(folder) == ["b.cpp", "link"]
+    (folder / "inner.h").write_text("// changed")
+    assert build.ensure_built() != library
+
+
 def test_only_what_changed_is_compiled(folder):
     lines = []
     library = build.ensure_built(lines.append)

@@ -17,7 +17,7 @@ SIZES = {streams: 1, accesses: 1, graphs: 2, collectives: 3, training: 2}
 
 def _cases(hardware):
     for module in SIZES:
-        for name, program in vars(module).items():
+        for name, program in list(vars(module).items()):
             if inspect.isfunction(program) and program.__module__ == module.__name__ and name[0] != "_":
                 yield module, program, True
                 if hasattr(program, "kind") or (hasattr(program, "code") and hardware == "virtual"):

@@ -70,8 +70,7 @@ def _targets() -> tuple[dict[Path, Path], Path]:
     )
     folder = cache.root() / "virtual-gpu" / tools
     objects = {
-        source: folder / f"{source.stem}-{cache.digest(_with_headers(source))}.o"
-        for source in sorted(_SOURCES.glob("*.cpp"))
+        source: folder / f"{source.stem}-{cache.digest(_with_headers(source))}.o" for source in _units()
     }
     return objects, folder / f"virtual_gpu-{cache.digest([path.name for path in objects.values()], _LINK)}.so"
 
@@ -119,7 +118,16 @@ def _torch_folder() -> Path:
     return Path(spec.origin).parent
 
 
+def _units() -> list[Path]:
+    """The sources that no other includes."""
+    sources = set(_SOURCES.glob("*.cpp"))
+    return sorted(sources.difference(*map(_included_by, sources)))
+
+
 def _with_headers(source: Path) -> list[object]:
-    text = source.read_bytes()
-    headers = re.findall(rb'^#include "(.+)"', text, re.MULTILINE)
-    return [text, *(_with_headers(source.with_name(header.decode())) for header in headers)]
+    return [source.read_bytes(), *map(_with_headers, _included_by(source))]
+
+
+def _included_by(source: Path) -> list[Path]:
+    names = re.findall(rb'^#include "(.+)"', source.read_bytes(), re.MULTILINE)
+    return [source.with_name(name.decode()) for name in names]

@@ -60,7 +60,9 @@ def _serve_deepspeed(builders: Any) -> None:
 
 
 def _has_kernels(builder: Any) -> bool:
-    return any(source.endswith(".cu") for source in builder.sources())
+    """In some versions, the builders of the CPU's optimizers also derive from CUDA's."""
+    bases = {base.__name__ for base in type(builder).__mro__}
+    return "CUDAOpBuilder" in bases and "TorchCPUOpBuilder" not in bases
 
 
 def _adam(chunk: int, overflow: Tensor, lists: list[list[Tensor]], *settings: Any) -> None:

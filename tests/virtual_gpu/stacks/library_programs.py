@@ -8,7 +8,7 @@ import pynvml
 import pytest
 import torch
 import torch.nn.functional as F
-from deepspeed.ops import adam, lamb
+from deepspeed.ops import adam, lamb, op_builder
 from torch.testing import assert_close
 
 
@@ -58,6 +58,8 @@ def test_deepspeeds_adam_against_the_formula(decoupled, corrected):
 def test_deepspeeds_other_extensions_are_refused_by_name():
     with pytest.raises(NotImplementedError, match="DeepSpeed's CUDA extension fused_lamb cannot run"):
         lamb.FusedLamb([torch.ones(1, device="cuda", requires_grad=True)])
+    with pytest.raises(NotImplementedError, match="DeepSpeed's CUDA extension dc cannot run"):
+        op_builder.DeepCompileBuilder().load()
 
 
 def attention(q, k, v, window):

@@ -58,7 +58,7 @@ def main(argv: Sequence[str]) -> int:
         epilog="The exit status is 1 if something installed does not work. What is absent is no failure.",
     )
     parser.add_argument(
-        "--virtual-gpus", action="store_true", help="build the virtual GPUs if need be, which takes minutes"
+        "--virtual-gpus", action="store_true", help="build the virtual GPUs if need be, and try them"
     )
     arguments = parser.parse_args(argv)
     timeout = parser.choices(arguments)["timeout"]

@@ -45,7 +45,7 @@ struct Task {
   std::function<std::function<void()>()> prepare;
   // Replaces what is touched `by_index`. It is called only once the indices have their values.
   std::function<void(Touches&)> narrow;
-  // In place of both, for a kernel that shows what it touches only by running. That is never queued.
+  // In place of both, for a kernel that shows what it touches only by running. Queued, it is not checked.
   std::function<Touches()> trace;
 };
 

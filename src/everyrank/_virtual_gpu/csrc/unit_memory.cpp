@@ -1,0 +1,5 @@
+// See unit_kernels.cpp.
+#include "runtime.cpp"
+#include "memory.cpp"
+#include "hollow_memory.cpp"
+#include "caching_allocator.cpp"
