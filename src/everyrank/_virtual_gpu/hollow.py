@@ -1,8 +1,9 @@
 """A run that computes only integers and small tensors, on virtual GPUs and on the CPU (``csrc/hollow.cpp``).
 
 Other kernels are checked and ordered, and their results have the right shapes and take room on the card, but
-none on the host. A small result of such a kernel is a guess: 1.0, 0 or False, or True for ``all``. Indices
-that were to be chosen by such values are spread evenly. Each storage remembers what its values are worth.
+none on the host. A small result of such a kernel is a guess: 1.0, 0 or False, but True for ``all`` and
+0.001 for a norm. Indices that were to be chosen by such values are spread evenly. Each storage remembers what
+its values are worth.
 """
 
 from __future__ import annotations
@@ -22,7 +23,8 @@ MOST_FLOATS = 1 << 14
 MOST_HOST_FLOATS = 1 << 20
 MOST_INTEGERS = 1 << 24
 """On a GPU. The host's are all computed."""
-_MOST_COUNTED = 1 << 21
+_MOST_DERIVED = 1 << 21
+"""Of floats that were computed from integers or from small tensors."""
 
 _is_on = False
 
@@ -47,7 +49,7 @@ def begin(on_read: Callable[[str, int, str], object] = lambda *_: None) -> None:
     """
     global _is_on
     _is_on = True
-    limits = (ctypes.c_int64 * 4)(MOST_FLOATS, MOST_HOST_FLOATS, MOST_INTEGERS, _MOST_COUNTED)
+    limits = (ctypes.c_int64 * 4)(MOST_FLOATS, MOST_HOST_FLOATS, MOST_INTEGERS, _MOST_DERIVED)
     native.library().everyrank_allocate_lazily()
     native.library().everyrank_begin_hollow(limits, ctypes.py_object(on_read))
 

@@ -81,9 +81,15 @@ def archive_seams() -> tuple[tuple[Any, str], tuple[Any, str]]:
     return (torch.serialization, "_save"), (torch.serialization, "_load")
 
 
-@uses("torch._C.ScriptModule.save", "torch._C.ScriptFunction.save")
-def script_classes() -> list[Any]:
-    return [_C.ScriptModule, _C.ScriptFunction]
+@uses("torch._C.PyTorchFileWriter", "torch._C.ScriptModule.save", "torch._C.ScriptFunction.save")
+def native_writers() -> list[tuple[Any, str]]:
+    """Methods that open the file which their first argument names."""
+    return [(_C.PyTorchFileWriter, "__init__"), (_C.ScriptModule, "save"), (_C.ScriptFunction, "save")]
+
+
+@uses("torch._C.PyTorchFileReader")
+def native_reader() -> tuple[Any, str]:
+    return _C.PyTorchFileReader, "__init__"
 
 
 def dtype_being_loaded(caller: FrameType) -> torch.dtype:
@@ -92,9 +98,13 @@ def dtype_being_loaded(caller: FrameType) -> torch.dtype:
     return dtype
 
 
-@uses("torch.distributed.checkpoint.state_dict_saver._save_state_dict")
-def distributed_save_seam() -> tuple[str, str]:
-    return "torch.distributed.checkpoint.state_dict_saver", "_save_state_dict"
+@uses(
+    "torch.distributed.checkpoint.state_dict_saver._save_state_dict",
+    "torch.distributed.checkpoint.state_dict_loader._load_state_dict",
+)
+def sharded_checkpoint_seams(package: Any) -> tuple[tuple[Any, str], tuple[Any, str]]:
+    """Each function takes the state, and then a `storage_writer` or a `storage_reader`."""
+    return (package.state_dict_saver, "_save_state_dict"), (package.state_dict_loader, "_load_state_dict")
 
 
 def members_of_new_group(caller: FrameType) -> list[int]:

@@ -47,6 +47,9 @@ class Cast:
         running = {first + stage * self.stride for first in firsts for stage in range(self.stages)}
         return replace(self, running=tuple(sorted(running)))
 
+    def with_all(self) -> Cast:
+        return self.with_ranks(range(self.size))
+
     def with_message(self, rank: int, peer: int, members: Sequence[int]) -> Cast:
         """Ranks that send to each other are taken for neighbouring stages, which span their group."""
         span = members[-1] - members[0] + (members[1] - members[0])

@@ -6,12 +6,14 @@ import dataclasses
 import math
 import mmap
 import sys
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from everyrank._core.compat import torch_memory, torch_training
+from everyrank._core.compat import torch_memory
 from everyrank._core.system import patching
 from everyrank._tools.fit.overlay import Overlay
 from everyrank._virtual_gpu import hollow
@@ -20,14 +22,17 @@ from everyrank._virtual_gpu.hollow import Values
 __tracebackhide__ = True
 
 _MAP_NORESERVE = 0x4000
+_MARK = b"Nothing was saved, since this was only a prediction."
 
 
 def install(overlay: Overlay) -> None:
-    def diverting(at: int, plain: Any) -> Any:
-        """These open their files in C++."""
-        return lambda *given, **named: plain(
-            *given[:at], overlay.for_writing(given[at]), *given[at + 1 :], **named
-        )
+    def diverting(divert: Callable[[Any], Any], plain: Any) -> Any:
+        def method(owner: object, *given: Any, **named: Any) -> Any:
+            if "filename" in named:
+                given = (named.pop("filename"),)
+            return plain(owner, divert(given[0]), *given[1:], **named)
+
+        return method
 
     def mapping(plain: Any) -> Any:
         def from_file(filename: str, shared: bool = False, nbytes: int = 0) -> Any:
@@ -50,15 +55,14 @@ def install(overlay: Overlay) -> None:
     save, load = torch_memory.archive_seams()
     patching.wrap(*save, lambda plain: lambda value, file, *more: plain(value, _Writer(file), *more))
     patching.wrap(*load, lambda plain: lambda file, *more, **named: plain(_Reader(file), *more, **named))
-    patching.wrap(*torch_training.save_to_path(), partial(diverting, 1))
-    for owner in torch_memory.script_classes():
-        patching.wrap(owner, "save", partial(diverting, 1))
+    for writer in torch_memory.native_writers():
+        patching.wrap(*writer, partial(diverting, overlay.for_writing))
+    patching.wrap(*torch_memory.native_reader(), partial(diverting, overlay.for_reading))
     patching.replace(torch.UntypedStorage, "from_file", staticmethod(mapping(torch.UntypedStorage.from_file)))
     patching.when_imported("safetensors.torch", patch_safetensors)
     for name in ("safetensors", "safetensors.torch"):
         patching.when_imported(name, lambda module: _open_on_host(module, overlay))
-    module, name = torch_memory.distributed_save_seam()
-    patching.when_imported(module, lambda saver: _patch_distributed(saver, name, overlay))
+    patching.when_imported("torch.distributed.checkpoint", _patch_sharded)
 
 
 def _open_on_host(module: Any, overlay: Overlay) -> None:
@@ -72,14 +76,23 @@ def _open_on_host(module: Any, overlay: Overlay) -> None:
     patching.replace(module, "safe_open", safe_open)
 
 
-def _patch_distributed(saver: Any, name: str, overlay: Overlay) -> None:
-    """A sharded checkpoint takes all ranks to write, so none is written."""
-    from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
-    from torch.distributed.checkpoint.metadata import Metadata
+def _patch_sharded(package: Any) -> None:
+    """It takes all ranks to write one. So we write only a mark, and loading that changes nothing."""
 
-    def save(*_: object, **__: object) -> Metadata:
-        overlay.has_diverted = True
-        return Metadata({})
+    def save(state_dict: object, storage_writer: Any, *_: object, **__: object) -> object:
+        if isinstance(folder := getattr(storage_writer, "path", None), Path):
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / ".metadata").write_bytes(_MARK)
+        return package.Metadata({})
+
+    def loading(plain: Any) -> Any:
+        def load(state_dict: object, storage_reader: Any, *more: object, **named: object) -> None:
+            folder = getattr(storage_reader, "path", None)
+            mark = folder / ".metadata" if isinstance(folder, Path) else None
+            if mark is None or not mark.exists() or mark.read_bytes() != _MARK:
+                plain(state_dict, storage_reader, *more, **named)
+
+        return load
 
     def finish_plan(planner: Any, plan: Any) -> Any:
         large = [item for item in plan.items if math.prod(item.lengths) > hollow.MOST_FLOATS]
@@ -89,8 +102,10 @@ def _patch_distributed(saver: Any, name: str, overlay: Overlay) -> None:
                 hollow.mark(planner.resolve_tensor(item), Values.ABSENT)
         return dataclasses.replace(plan, items=[item for item in plan.items if id(item) not in skipped])
 
-    patching.replace(saver, name, save)
-    patching.replace(DefaultLoadPlanner, "finish_plan", finish_plan)
+    saver, loader = torch_memory.sharded_checkpoint_seams(package)
+    patching.replace(*saver, save)
+    patching.wrap(*loader, loading)
+    patching.replace(package.DefaultLoadPlanner, "finish_plan", finish_plan)
 
 
 class _Archive:

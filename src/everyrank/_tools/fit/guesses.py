@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from everyrank._core.system import frames
-from everyrank._tools.fit.records import Guess, Record
+from everyrank._tools.fit.records import MIRRORED, Guess, Record
 from everyrank._virtual_gpu.hollow import Values
 
 MOST_READS = 4096
@@ -28,7 +28,7 @@ class Guesses:
         if not line:
             return
         if values == Values.MIRRORED:
-            why = "an answer for ranks that did not run, taken from one that did"
+            why = MIRRORED
         elif values == Values.SPREAD:
             why = "indices, taken as evenly spread"
         elif operator.startswith(_SHAPES):
@@ -36,7 +36,7 @@ class Guesses:
         elif answer in ("True", "False"):
             why = f"a condition, taken as {answer}"
         else:
-            why = "a number, worked out with 1.0 for each float and 0 for each integer"
+            why = "a number, worked out from 1.0 for a float, 0.001 for a norm and 0 for an integer"
         self._record.guesses[Guess(line, why)] += 1
         self._reads[key := (line, self._place())] += 1
         if self._reads[key] > MOST_READS:

@@ -8,13 +8,13 @@ import zlib
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
-from everyrank._core.compat import torch_compiler, torch_groups, torch_memory
+from everyrank._core.compat import torch_compiler, torch_memory
 from everyrank._core.model.outcomes import Stage
 from everyrank._core.model.spec import WorldSpec
 from everyrank._core.model.variables import rank_variables
-from everyrank._core.system import oscalls, patching
+from everyrank._core.system import oscalls
 from everyrank._rank import platform, tap
 from everyrank._rank.tap.wrappers import hide_from_compiler
 from everyrank._rank.worker import world as worlds
@@ -78,7 +78,7 @@ class FitJob:
 
 class _Recorder:
     def __init__(self, job: FitJob, rank: int) -> None:
-        from everyrank._tools.fit import checkpoints, groups
+        from everyrank._tools.fit import checkpoints, groups, store
         from everyrank._tools.fit.allowance import Allowance
         from everyrank._tools.fit.guesses import Guesses
         from everyrank._tools.fit.ledger import Ledger
@@ -102,9 +102,9 @@ class _Recorder:
         checkpoints.install(self._overlay)
         for part in (steps, ledger, self._overlay):
             part.install()
-        # The program's own address is the cluster's.
-        port = int(os.environ["MASTER_PORT"])
-        patching.wrap(*torch_groups.store_seam(), lambda plain: _on_port(port, plain))
+        store.use_ours()
+        if not job.cast.is_whole:
+            store.bound_waits(lambda why: self._need(job.cast.with_all(), why))
 
     def count(self, call: Call) -> None:
         record, members = self._record, call.group.members
@@ -122,6 +122,9 @@ class _Recorder:
         record.memory, record.steps = self._ledger.close(), self._steps.done
         compiled = "torch._dynamo" in sys.modules and torch_compiler.graph_count() > 0
         record.is_unfused = compiled and self._hardware.compiler != "inductor"
+        # What the program itself has left out, a real run leaves out too.
+        if self._steps.was_stopped or record.guesses:
+            record.idle_optimizers = self._steps.idle()
         record.has_diverted = self._overlay.has_diverted
         record.write(self._own)
 
@@ -138,7 +141,3 @@ class _Recorder:
         self._record.write(self._own)
         oscalls.flush_output()
         os._exit(1)
-
-
-def _on_port(port: int, plain: Any) -> Any:
-    return lambda host, _, *more, **named: plain(host, port, *more, **named)

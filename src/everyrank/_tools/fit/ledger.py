@@ -50,6 +50,8 @@ class Ledger:
         self._paths: dict[int, str] = {}
         self._named: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
         self._roots: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
+        self._owners: tuple[int, dict[int, str]] = -1, {}
+        """A step, and each parameter's module then. It may have an optimizer for every one of them."""
         self._node_numbers: list[int] = []
         self._node_modules: list[str] = []
         self._awaiting_gradients: deque[tuple[nn.Parameter, str]] = deque(maxlen=8)
@@ -173,9 +175,11 @@ class Ledger:
         return owners
 
     def _label_optimizer(self, optimizer: Optimizer) -> None:
-        owners: dict[int, str] = {}
-        for root in list(self._roots.values()):
-            owners |= self._label_model(root)
+        if self._owners[0] != self._steps.current:
+            self._owners = self._steps.current, {}
+            for root in list(self._roots.values()):
+                self._owners[1].update(self._label_model(root))
+        owners = self._owners[1]
         with torch_tensors.plain_tensors():
             for parameter in (each for group in optimizer.param_groups for each in group["params"]):
                 module = owners.get(id(parameter), "")

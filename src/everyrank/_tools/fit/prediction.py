@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -17,7 +16,8 @@ from everyrank._core.model.spec import WorldSpec
 from everyrank._core.model.virtual_hardware import VirtualHardware
 from everyrank._tools.fit.cast import Cast
 from everyrank._tools.fit.overlay import remove_made_folders
-from everyrank._tools.fit.records import Memory, Record, read_records
+from everyrank._tools.fit.records import MIRRORED, Memory, Record, read_records
+from everyrank._tools.parity.capture_folder import capture_folder
 
 if TYPE_CHECKING:
     from everyrank._rank.worker.job import FunctionJob, Job
@@ -119,13 +119,11 @@ def predict(
     plain = replace(spec, init=False, script=True, share_devices=True, ignore=(*spec.ignore, "advice"))
     most = max(MOST_RUNNING, len(cast.running))
     while True:
-        with tempfile.TemporaryDirectory(prefix="everyrank-fit-") as name:
+        with capture_folder(lambda name: remove_made_folders(Path(name))) as name:
             own, numbers = Path(name), () if cast.is_whole else cast.running
             try:
-                verdict = launch(
-                    FitJob(job, spec, cast, steps, own),
-                    replace(plain, size=len(cast.running), numbers=numbers),
-                )
+                running = replace(plain, size=len(cast.running), numbers=numbers)
+                verdict = launch(FitJob(job, spec, cast, steps, own), running)
             finally:
                 remove_made_folders(own)
             records = read_records(own)
@@ -135,6 +133,15 @@ def predict(
             needs = _unvouched(cast, records.values())
             if not any(record.memory for record in records.values()):
                 doubt = "the program put no tensor on a GPU. It must use cuda, as on a cluster."
+        elif not needs and any(cause.status is Status.FAILED for cause in verdict.causes):
+            lines = [
+                each.line for record in records.values() for each in record.guesses if each.why == MIRRORED
+            ]
+            # torch's own checks of its peers hold when those are alike.
+            if lines := [line for line in lines if "torch.nn.parallel" not in line and cast.size <= most]:
+                needs = [
+                    (cast.with_all(), f"the run failed after {lines[-1]} read an answer that was made up")
+                ]
         if needs and not doubt:
             wider, why = max(needs, key=lambda need: need[0].stages)
             wider = wider.with_ranks(rank for other, _ in needs for rank in other.running)
@@ -145,7 +152,11 @@ def predict(
                 )
                 continue
             doubt = f"{why}, and more than {most} ranks would have to run. Ask for a smaller world."
-        return Prediction(spec.virtual, cast, _renumbered(verdict, cast), records, doubt)
+        prediction = Prediction(spec.virtual, cast, _renumbered(verdict, cast), records, doubt)
+        idle = [line for record in records.values() for line in record.idle_optimizers]
+        if idle and prediction.answer == "fits":
+            doubt = f"the optimizer made at {idle[0]} never took a step, so its memory was not counted."
+        return replace(prediction, doubt=doubt)
 
 
 def _unvouched(cast: Cast, records: Iterable[Record]) -> list[tuple[Cast, str]]:

@@ -61,6 +61,9 @@ class Transfer(NamedTuple):
     op: str
 
 
+MIRRORED = "an answer for ranks that did not run, taken from one that did"
+
+
 class Guess(NamedTuple):
     line: str
     why: str
@@ -83,6 +86,8 @@ class Record:
     """It ran compiled graphs without the compiler's fusion."""
     needs: tuple[Cast, str] | None = None
     """It could not go on unless more ranks run, for this reason."""
+    idle_optimizers: list[str] = field(default_factory=list)
+    """The lines that made them."""
     gave_up: str = ""
 
     def write(self, folder: Path) -> None:

@@ -7,7 +7,9 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <Python.h>
 
+#include <bit>
 #include <cstring>
+#include <map>
 #include <unordered_map>
 
 #include "kernels_call.h"
@@ -22,10 +24,13 @@ using Tensors = c10::SmallVector<Tensor, 8>;
 // As `Values` in hollow.py. A result is no better than the worst of its inputs.
 enum Values { computed, mirrored, spread, guessed, absent };
 
-// The most elements of a tensor that is computed. Routing takes its indices through floats, to count or sort them.
+// The most elements of a tensor that is computed. Floats that come from integers, as a mask's do, may be more.
 struct Limits {
-  int64_t floats, host_floats, integers, counted;
+  int64_t floats, host_floats, integers, derived;
 } limits;
+
+// The norm of thousands of these is still below any threshold for clipping a gradient, or for skipping its step.
+constexpr double kNorm = 0.001;
 
 PyObject* on_read = nullptr;
 std::atomic<bool> has_skipped = false;
@@ -38,19 +43,20 @@ struct Inside {
   ~Inside() { inside = was_inside, skipping = was_skipping; }
 };
 
-// The storages whose values were not computed. A weak reference keeps another from getting the same address.
+// The storages whose values were not computed, and the large ones whose values were. A weak reference keeps another
+// from getting the same address.
 class Marks {
  public:
-  Values of(const Tensor& tensor) {
+  Values of(const Tensor& tensor, Values otherwise = computed) {
     std::lock_guard lock(mutex_);
     auto found = marks_.find(tensor.storage().unsafeGetStorageImpl());
-    return found == marks_.end() ? computed : found->second.second;
+    return found == marks_.end() ? otherwise : found->second.second;
   }
 
   void set(const Tensor& tensor, Values values) {
     std::lock_guard lock(mutex_);
     c10::StorageImpl* key = tensor.storage().unsafeGetStorageImpl();
-    if (values == computed) return void(marks_.erase(key));
+    if (values == computed && !(tensor.is_cuda() && tensor.numel() > limits.floats)) return void(marks_.erase(key));
     marks_.insert_or_assign(key, std::pair(tensor.storage().getWeakStorageImpl(), values));
     if (marks_.size() < sweep_at_) return;
     std::erase_if(marks_, [](const auto& entry) { return entry.second.first.expired(); });
@@ -80,15 +86,41 @@ int64_t limit_for(const Tensor& tensor) {
   return tensor.is_cuda() ? limits.integers : INT64_MAX;
 }
 
-bool is_large(const Tensor& tensor) {
-  return tensor.numel() > limit_for(tensor) || (tensor.numel() > limits.floats && marks.of(tensor) == absent);
+bool is_derived(const Tensor& tensor) {
+  return tensor.numel() > limits.floats && tensor.numel() <= limits.derived && marks.of(tensor, absent) < guessed;
 }
 
-void fill(const Tensor& tensor, bool truth = false) {
+bool is_large(const Tensor& tensor) {
+  if (tensor.numel() > limit_for(tensor)) return !is_derived(tensor);
+  return tensor.numel() > limits.floats && marks.of(tensor) == absent;
+}
+
+void fill(const Tensor& tensor, bool truth = false, double number = 1) {
   Inside nested;
   c10::InferenceMode normal(false);
   Plain plain;
-  view_of(tensor, View::kept).fill_(is_float(tensor) || truth ? 1 : 0);
+  view_of(tensor, View::kept).fill_(is_float(tensor) ? number : truth);
+}
+
+// False if the value has no such description.
+bool describe(const IValue& value, std::vector<int64_t>& key) {
+  if (value.isTensor() && value.toTensor().defined()) {
+    const Tensor& tensor = value.toTensor();
+    key.insert(key.end(), {-1, int64_t(tensor.scalar_type()), tensor.dim(), tensor.is_meta(),
+                           tensor.unsafeGetTensorImpl()->is_wrapped_number()});
+    for (auto numbers : {tensor.sizes(), tensor.strides()}) key.insert(key.end(), numbers.begin(), numbers.end());
+    return (tensor.is_meta() || !tensor.dim()) && !tensor._is_zerotensor();
+  }
+  if (value.isList()) {
+    key.insert(key.end(), {-2, int64_t(value.toListRef().size())});
+    return std::ranges::all_of(value.toListRef(), [&](const IValue& item) { return describe(item, key); });
+  }
+  if (value.isInt() || value.isBool()) key.insert(key.end(), {-3 - value.isBool(), value.toScalar().toLong()});
+  else if (value.isDouble()) key.insert(key.end(), {-5, std::bit_cast<int64_t>(value.toDouble())});
+  else if (value.isString()) key.insert(key.end(), {-6, int64_t(std::hash<std::string>()(value.toStringRef()))});
+  else if (value.isNone() || value.isTensor()) key.push_back(-7);
+  else return false;
+  return true;
 }
 
 // Row after row takes the next of the `choices`, so each is taken equally often.
@@ -137,7 +169,6 @@ class Layer final : public c10::OperatorKernel {
                (op.hasTag(at::Tag::dynamic_output_shape) || op.hasTag(at::Tag::data_dependent_output));
     broadcasts_ = op.hasTag(at::Tag::pointwise);
     draws_ = op.hasTag(at::Tag::nondeterministic_seeded);
-    counts_ = is_among(name_, {"histc", "sort"});
     dim_ = schema.argumentIndexWithName("dim").value_or(-1);
     chooses_ = is_among(name_, {"topk", "sort", "argmax", "argmin", "multinomial"}) ||
                (is_among(name_, {"max", "min"}) && dim_ >= 0);
@@ -203,12 +234,11 @@ class Layer final : public c10::OperatorKernel {
   }
 
   bool is_too_much(const Tensors& reads, const Tensors& writes, Values values) const {
-    bool converts = name_ == "copy_" && reads.size() == 1 && !writes.empty() && is_float(reads[0]) != is_float(writes[0]);
-    bool counting = values < guessed && (counts_ || converts);
+    bool derives = name_ == "copy_" && values < guessed && reads.size() == 1 && (!is_float(reads[0]) || is_derived(reads[0]));
     int64_t least = INT64_MAX;
     for (const Tensors* tensors : {&reads, &writes}) {
       for (const Tensor& tensor : *tensors) {
-        if (counting && tensor.numel() <= limits.counted) continue;
+        if (derives && tensor.numel() <= limits.derived) continue;
         // Dropout's masks are no data.
         if (is_large(tensor) || (draws_ && tensor.is_cuda() && tensor.element_size() == 1 && tensor.numel() > limits.floats))
           return true;
@@ -229,7 +259,7 @@ class Layer final : public c10::OperatorKernel {
   void settle(const Tensor& tensor, Values values, bool skipped, bool updated) const {
     if (!has_data(tensor)) return;
     if (skipped && tensor.numel() > limits.floats) return marks.set(tensor, absent);
-    if (skipped && !updated) fill(tensor, name_ == "all");
+    if (skipped && !updated) fill(tensor, name_ == "all", name_ == "linalg_vector_norm" ? kNorm : 1);
     marks.set(tensor, is_whole(tensor) ? values : std::max(values, marks.of(tensor)));
   }
 
@@ -268,7 +298,7 @@ class Layer final : public c10::OperatorKernel {
         });
       }
       try {
-        op.redispatchBoxed(DispatchKeySet(DispatchKey::Meta), &call);
+        infer(op, call, [&] { op.redispatchBoxed(DispatchKeySet(DispatchKey::Meta), &call); });
       } catch (const std::exception&) {
         return false;
       }
@@ -294,7 +324,7 @@ class Layer final : public c10::OperatorKernel {
   size_t count_;
   std::vector<bool> written_, unread_;
   int dim_;
-  bool makes_outputs_ = false, indexes_, reveals_, broadcasts_, draws_, counts_, chooses_;
+  bool makes_outputs_ = false, indexes_, reveals_, broadcasts_, draws_, chooses_;
 };
 
 auto& waiting = *new std::vector<OperatorHandle>;
@@ -308,6 +338,17 @@ Tensor tensor_at(c10::TensorImpl* impl) {
 bool is_on() { return on_read; }
 
 bool skips() { return skipping; }
+
+// Most meta kernels are written in Python, and a model repeats a few shapes.
+void infer(const OperatorHandle& op, Stack& stack, const std::function<void()>& run) {
+  thread_local auto& known = *new std::map<std::vector<int64_t>, Stack>;
+  std::vector<int64_t> key{reinterpret_cast<int64_t>(&op.schema()), int64_t(c10::get_default_dtype_as_scalartype())};
+  bool keeps = is_on() && !op.schema().is_mutable() &&
+               std::ranges::all_of(stack, [&](const IValue& value) { return describe(value, key); });
+  if (auto found = known.find(key); keeps && found != known.end()) return void(stack = found->second);
+  run();
+  if (keeps) known.emplace(std::move(key), stack);
+}
 
 void follow(const OperatorHandle& op) {
   if (!is_on()) return waiting.push_back(op);

@@ -2,9 +2,12 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
+#include <vector>
 
 namespace c10 {
 class OperatorHandle;
+struct IValue;
 }
 
 namespace everyrank::hollow {
@@ -14,6 +17,8 @@ bool is_on();
 bool skips();
 // This operator has a kernel that touches data.
 void follow(const c10::OperatorHandle& op);
+// Has `run` replace the meta tensors on the stack with the results, unless those are known from an earlier call.
+void infer(const c10::OperatorHandle& op, std::vector<c10::IValue>& stack, const std::function<void()>& run);
 
 // Zeros. The host need not have a large block until it is touched.
 void* allocate(size_t bytes);

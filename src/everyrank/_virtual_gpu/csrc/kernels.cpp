@@ -198,7 +198,7 @@ void copy(const OperatorHandle& op, Stack* stack) {
     Plain plain;
     Stack stack{target, source, false};
     run_cpu_kernel(op, &stack);
-    if (converted && order::holds_unwritten(*converted)) copy_marks(target, source);
+    if (converted && !hollow::is_on() && order::holds_unwritten(*converted)) copy_marks(target, source);
   };
   if (now) {
     order::wait_for(touches);

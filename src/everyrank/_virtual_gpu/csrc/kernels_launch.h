@@ -154,9 +154,9 @@ class Launch {
       draw = [source = generator_, step = step_] { return draw_from(source, step); };
       if (captured) draw = captured_draw(generator_, stream_, step_);
     }
-    task.narrow = [rules = &rules_, given](order::Touches& touches) {
+    task.narrow = [rules = &rules_, given, skipped](order::Touches& touches) {
       Plain plain;
-      narrow(*rules, given.data(), touches);
+      if (!skipped) narrow(*rules, given.data(), touches);
     };
     task.prepare = [=, op = op_, rules = &rules_, grad_mode = c10::GradMode::is_enabled()]() -> std::function<void()> {
       Stack stack = given;
@@ -208,7 +208,8 @@ class Launch {
         arguments[rules_.generator] = meta ? IValue() : scratch;
       }
       try {
-        compute(op_, rules_, &results, meta ? DispatchKey::Meta : DispatchKey::CPU);
+        auto run = [&] { compute(op_, rules_, &results, meta ? DispatchKey::Meta : DispatchKey::CPU); };
+        meta ? hollow::infer(op_, results, run) : run();
       } catch (const std::exception&) {
         if (!refusal) refusal = std::current_exception();
         continue;

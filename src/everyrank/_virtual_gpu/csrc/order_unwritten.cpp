@@ -1,4 +1,5 @@
 // Memory that nothing has written. Only blocks that may have some are searched for the mark.
+#include "hollow.h"
 #include "order_state.h"
 
 #include <cstring>
@@ -76,6 +77,7 @@ bool holds_unwritten(const Touch& touch) {
 }
 
 void follow_unwritten(const Party& kernel, const Touches& touches, std::optional<Origin>& moved) {
+  if (hollow::is_on()) return;
   std::vector<Race> reads;
   Lock lock(checker().mutex);
   for (const Touch& touch : touches) {
