@@ -10,6 +10,7 @@ from torch.distributed import pipelining
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import everyrank
@@ -76,6 +77,22 @@ def pipeline(world, stages=2):
     train(model, lambda x: schedule.step(*[x][: at == 0], target=x if at == stages - 1 else None))
 
 
+def context_parallelism(world):
+    from torch.distributed.tensor.experimental import context_parallel
+
+    mesh, model = init_device_mesh("cuda", (world.size,)), blocks()
+
+    def step(x):
+        with (
+            context_parallel(mesh, buffers=[x], buffer_seq_dims=[0]),
+            sdpa_kernel(SDPBackend.FLASH_ATTENTION),
+        ):
+            heads = model[0].up(x).view(1, len(x), 8, 64).transpose(1, 2).bfloat16()
+            nn.functional.scaled_dot_product_attention(heads, heads, heads, is_causal=True).sum().backward()
+
+    train(model, step)
+
+
 def compiled(world):
     model = blocks()
     train(nn.parallel.DistributedDataParallel(torch.compile(model)))
@@ -102,10 +119,11 @@ def peaks_of(program, world):
     return torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
 
 
-def assert_predicted(program, size, gpus):
-    measured = functools.partial(peaks_of, program)
-    computed = everyrank.run(measured, size, virtual_gpus=gpus, nodes=size // gpus, ignore="advice")
-    assert everyrank.assert_fits(program, size, virtual_gpus=gpus) == computed
+def assert_predicted(program, size):
+    computed = everyrank.run(
+        functools.partial(peaks_of, program), size, virtual_gpus=2, nodes=size // 2, ignore="advice"
+    )
+    assert everyrank.assert_fits(program, size, virtual_gpus=2) == computed
 
 
 @pytest.mark.parametrize(
@@ -114,13 +132,14 @@ def assert_predicted(program, size, gpus):
         ddp_with_autocast,
         first_fsdp,
         fsdp2_with_tensor_parallelism_and_checkpointing,
+        context_parallelism,
         pipeline,
         compiled,
         experts,
     ],
 )
 def test_all_ranks_run(program, capsys):
-    assert_predicted(program, 2, 2)
+    assert_predicted(program, 2)
     assert ("upper bound" in capsys.readouterr().out) == (program is compiled)
 
 
@@ -133,9 +152,7 @@ def test_all_ranks_run(program, capsys):
     ],
 )
 def test_a_few_ranks_stand_in_for_the_others(program, ran, capsys):
-    measured = functools.partial(peaks_of, program)
-    computed = everyrank.run(measured, 10, virtual_gpus=2, nodes=5, ignore="advice")
-    assert everyrank.assert_fits(program, 10, virtual_gpus=2) == computed
+    assert_predicted(program, 10)
     assert ran in capsys.readouterr().out
 
 

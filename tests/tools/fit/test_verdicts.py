@@ -4,6 +4,7 @@ import json
 import os
 import resource
 import shutil
+import sys
 import textwrap
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import checkpoint
 
 import everyrank
 from everyrank._front.cli.main import main
@@ -64,6 +66,12 @@ def test_a_run_that_does_not_fit_goes_on_and_says_by_how_much(fit):
         (TRAINING, ["--steps", "1"], 0, "Only one optimizer step ran"),
         ("import torch; torch.ones(3)", [], 2, "put no tensor on a GPU"),
         ("import torch; torch.ones(3).cuda(); 1 / 0", [], 2, "ZeroDivisionError"),
+        (
+            TRAINING.replace("for step", "spare = torch.optim.SGD(model.parameters())\nfor step"),
+            [],
+            2,
+            "py:6 never",
+        ),
         ("", ["-n", "12"], 2, "12 ranks cannot be spread evenly"),
         ("", ["--run-ranks", "1"], 2, "a list of ranks below 1"),
         ("", ["--json", "no/such.json"], 2, "cannot be written"),
@@ -79,11 +87,24 @@ def test_a_run_that_does_not_fit_goes_on_and_says_by_how_much(fit):
             "train.py:4 seems to loop on a value that was not computed",
         ),
     ],
-    ids=["one step", "no GPU", "error", "nodes", "ranks", "file", "loop"],
+    ids=["one step", "no GPU", "error", "idle optimizer", "nodes", "ranks", "file", "loop"],
 )
 def test_statuses(fit, script, options, status, phrase):
     found, text = fit(script, *options)
     assert (found, phrase in text) == (status, True), text
+
+
+def test_the_run_goes_on_until_each_optimizer_has_had_its_turns():
+    def program(world):
+        critic, generator = nn.Linear(8, 8).cuda(), nn.Linear(16384, 16384, bias=False).cuda()
+        optimizers = [torch.optim.SGD(each.parameters(), momentum=0.9) for each in (critic, generator)]
+        while True:
+            for model, optimizer in [(critic, optimizers[0])] * 5 + [(generator, optimizers[1])]:
+                model(torch.ones(model.in_features, device="cuda")).sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+
+    assert everyrank.assert_fits(program, 1)[0].allocated // GiB == 3
 
 
 def test_a_budget():
@@ -134,6 +155,25 @@ def test_what_stand_ins_answer(capsys):
     assert "an answer for ranks that did not run" in text
 
 
+def test_all_ranks_run_where_stand_ins_will_not_do(capsys):
+    def program(world):
+        found = [None] * world.size
+        dist.all_gather_object(found, world.rank)
+        assert found == list(range(world.size))
+
+    everyrank.assert_fits(program, 9, virtual_gpus=3)
+    assert "All 9 ranks ran" in capsys.readouterr().out
+
+
+def test_a_wait_in_the_store_for_a_rank_that_does_not_run_ends():
+    def program(world):
+        sys.modules["everyrank._tools.fit.store"].PATIENCE = 0
+        dist.distributed_c10d._get_default_store().get("from rank 7")
+
+    with pytest.raises(everyrank.UsageError, match="waits in the store for 'from rank 7'"):
+        everyrank.assert_fits(program, 512)
+
+
 def test_values_that_were_not_computed_are_stated_and_listed(fit):
     status, text = fit(
         """
@@ -146,11 +186,13 @@ def test_values_that_were_not_computed_are_stated_and_listed(fit):
         assert x[:, :64].topk(8).indices.flatten().float().histc(64, 0, 63).tolist() == [512] * 64
         assert len(x[x[:, 0] > 0]) == 4096
         assert x[0, :2].tolist() == [1, 1]
+        assert torch.nn.utils.get_total_norm([x] * 1000) < 0.1
+        assert (torch.arange(1 << 18, device="cuda").view(64, -1) > 5).float().sum(1).min().item() == 4090
         """
     )
     assert status == 0, text
     listed = {line.split()[0] for line in text.splitlines() if line.startswith("  train.py:")}
-    assert listed == {f"train.py:{number}:" for number in range(6, 11)}
+    assert listed == {f"train.py:{number}:" for number in range(6, 12)}
 
 
 def test_the_programs_files_stay_as_they_were(tmp_path):
@@ -159,6 +201,9 @@ def test_the_programs_files_stay_as_they_were(tmp_path):
         state = nn.Linear(8192, 8192).cuda().state_dict()
         torch.save(state, "run/last.pt")
         assert torch.load("run/last.pt")["weight"].shape == (8192, 8192)
+        torch.export.save(torch.export.export(nn.ReLU(), (torch.ones(1),)), "run/model.pt2")
+        checkpoint.save(state, checkpoint_id="run/old")
+        checkpoint.load(state, checkpoint_id="run/old")
         os.makedirs("run/new.tmp")
         with open("run/new.tmp/model.pt", "wb") as file:
             torch.save(state, file)
@@ -171,10 +216,15 @@ def test_the_programs_files_stay_as_they_were(tmp_path):
         Path("run/latest/weights").write_text("made up")
         os.replace("run/log", "run/old/weights")
         shutil.rmtree("run/old")
-        assert sorted(path.name for path in Path("run").glob("*")) == ["last.pt", "latest", "new"]
+        assert sorted(path.name for path in Path("run").glob("*")) == [
+            "last.pt",
+            "latest",
+            "model.pt2",
+            "new",
+        ]
 
     (tmp_path / "run/old").mkdir(parents=True)
-    for name in ("last.pt", "log", "old/weights"):
+    for name in ("last.pt", "log", "model.pt2", "old/weights", "old/.metadata"):
         (tmp_path / "run" / name).write_text("real")
 
     def files():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -28,13 +28,13 @@ def called_module(frame: FrameType) -> nn.Module:
     return module
 
 
-def makes_weights(code: CodeType) -> bool:
-    return code.co_name in ("__init__", "_apply") and bool(_LAYER.search(code.co_filename))
+def makes_weights(file: str, function: str) -> bool:
+    return function in ("__init__", "_apply") and bool(_LAYER.search(file))
 
 
-def makes_buffers(code: CodeType) -> bool:
+def makes_buffers(file: str, function: str) -> bool:
     """DDP's buckets, and what FSDP gathers and reduces in."""
-    return bool(_WRAPPER.search(code.co_filename) and _BUFFER_MAKERS.search(code.co_name))
+    return bool(_WRAPPER.search(file) and _BUFFER_MAKERS.search(function))
 
 
 @uses("torch._C._current_autograd_node")

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import sys
+import traceback
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -106,7 +108,7 @@ class Ledger:
         for gone in freed:
             if (entry := self._alive.pop(gone, None)) is not None:
                 entry[0].freed_at = len(entry[1])
-        moment, kind = self._look(sys._getframe(1) if sys._getframe().f_back else None)
+        moment, kind = self._look(sys._getframe())
         levels, blocks = memory_counts.levels(device), self._blocks[device]
         blocks.append(_Block(size, kind, moment.module, moment, levels.allocated, levels.reserved))
         self._alive[address] = blocks[-1], blocks
@@ -116,20 +118,17 @@ class Ledger:
 
     def _look(self, frame: FrameType | None) -> tuple[Moment, str]:
         """Where the program is, and what a new block most likely holds."""
-        calls, kind = [], ""
-        while frame is not None:
-            if frame.f_code is torch_memory.MODULE_CALL:
-                calls.append(frame)
-            elif not kind and not calls:
-                kind = _kinds[frame.f_code]
+        kind = ""
+        while frame is not None and (code := frame.f_code) is not torch_memory.MODULE_CALL:
+            kind = kind or _kind_made_by(code.co_filename, code.co_name)
             frame = frame.f_back
         node, steps = torch_memory.running_node(), self._steps
-        module = self._path_of(calls) if calls else ""
+        module = self._path_of(frame) if frame else ""
         if node is not None:
             phase, likely = "backward", records.ACTIVATIONS
             module = module or self._maker_of(node)
             self._label_gradients(node, module)
-        elif calls or (steps.is_forward and torch.is_grad_enabled()):
+        elif frame or (steps.is_forward and torch.is_grad_enabled()):
             phase, likely = "forward", records.ACTIVATIONS
             steps.pass_begins(forward=True)
         elif steps.is_updating:
@@ -138,10 +137,12 @@ class Ledger:
             phase, likely = "other" if steps.current else "set-up", records.OTHER
         return Moment(steps.current, phase, frames.user_line(), module), kind or likely
 
-    def _path_of(self, calls: list[FrameType]) -> str:
-        """`calls` go from the innermost module outwards."""
-        innermost = torch_memory.called_module(calls[0])
+    def _path_of(self, call: FrameType) -> str:
+        innermost = torch_memory.called_module(call)
         if id(innermost) not in self._named:
+            calls = [
+                each for each, _ in traceback.walk_stack(call) if each.f_code is torch_memory.MODULE_CALL
+            ]
             for root in map(torch_memory.called_module, reversed(calls)):
                 if id(root) not in self._named:
                     self._roots[id(root)] = root
@@ -201,18 +202,11 @@ class Ledger:
         return entry and entry[0]
 
 
-class _KindsOfCode(dict[Any, str]):
-    def __missing__(self, code: Any) -> str:
-        kind = ""
-        if torch_memory.makes_weights(code):
-            kind = records.WEIGHTS
-        elif torch_memory.makes_buffers(code):
-            kind = records.BUFFERS
-        self[code] = kind
-        return kind
-
-
-_kinds = _KindsOfCode()
+@functools.cache
+def _kind_made_by(file: str, function: str) -> str:
+    if torch_memory.makes_weights(file, function):
+        return records.WEIGHTS
+    return records.BUFFERS if torch_memory.makes_buffers(file, function) else ""
 
 
 def _shown(path: str, module: nn.Module) -> str:

@@ -71,11 +71,15 @@ class HollowCommunicator(Communicator):
     def __init__(self, members: Members, ranks: Sequence[int], device: int, *, pair: bool) -> None:
         super().__init__(list(filter(members.runs, ranks)), members.own, device, pair=pair)
         self._members = members
+        self.never_waits = len(self.ranks) == 1
 
     def carry(
         self, sends: list[Message], receives: list[Message], reductions: list[Reduction], timeout: timedelta
     ) -> None:
         runs = self._members.runs
+        regions = [message.region for message in sends + receives] + [each.inputs[0] for each in reductions]
+        if self.never_waits and all(map(_is_large, regions)):
+            return
         super().carry(
             [_carried(message, 0) for message in sends if runs(message.peer)],
             [_carried(message, 1) for message in receives if runs(message.peer)],

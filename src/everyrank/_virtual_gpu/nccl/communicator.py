@@ -59,6 +59,8 @@ class Communicator:
         self.error = ""
         """Why it can no longer be used."""
         self.aborted = False
+        self.never_waits = False
+        """Its calls need no thread of their own."""
         self._gloo: Any = None
 
     def connect(self, store: dist.Store, name: str, own: Participant, timeout: timedelta) -> None:

@@ -109,7 +109,7 @@ class Queue:
                     other.later.append(call)
             if not call.earlier:
                 self._start(call)
-                self._spawn(call)
+                (self._work if call.communicator and call.communicator.never_waits else self._spawn)(call)
 
     def submit_kernel(self, name: str, run: Callable[[], None], enqueue: Enqueue) -> None:
         self.submit(QueuedCall(name, None, run, []), enqueue)
