@@ -70,7 +70,7 @@ def plain_parts(tensor: Any) -> Iterator[torch.Tensor]:
         for name in tensor.__tensor_flatten__()[0]:
             yield from plain_parts(getattr(tensor, name))
     elif "ds_tensor" in vars(tensor):
-        yield from plain_parts(tensor.ds_tensor)
+        yield from plain_parts(vars(tensor)["ds_tensor"])
     elif tensor.is_cuda and _C._has_storage(tensor) and not torch_training.is_fake(tensor):
         yield tensor
 

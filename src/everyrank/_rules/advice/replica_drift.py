@@ -55,8 +55,8 @@ def drifting(observations: Observations, silenced: Callable[[str], bool]) -> Ite
     histories: dict[Hashable, dict[Hashable, _Moment]] = {}
     for rank, step in of_kind(observations, Step):
         for sample in step.samples:
-            history = histories.setdefault(sample.parameter.key, {})
-            moment = history.setdefault((step.optimizer, step.number), _Moment(step.number, {}, {}))
+            by_step = histories.setdefault(sample.parameter.key, {})
+            moment = by_step.setdefault((step.optimizer, step.number), _Moment(step.number, {}, {}))
             moment.steps[rank], moment.samples[rank] = step, sample
     found: dict[_Drift, list[str]] = {}
     models, weights = assemble(observations)

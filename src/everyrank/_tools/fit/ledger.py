@@ -198,7 +198,7 @@ class Ledger:
                 block.kind, block.module = kind, _common(block.module, module) if shared else module
 
     def _block_of(self, tensor: torch.Tensor) -> _Block | None:
-        entry = self._alive.get(tensor.data_ptr() - tensor.storage_offset() * tensor.itemsize)
+        entry = self._alive.get(tensor.data_ptr() - int(tensor.storage_offset()) * tensor.itemsize)
         return entry and entry[0]
 
 
@@ -224,12 +224,12 @@ def _timeline(blocks: list[_Block]) -> list[Sample]:
     for block in blocks:
         freed[block.freed_at].append(block)
     each = -(-len(blocks) // _MOST_SAMPLES)
-    now, samples, highest = dict.fromkeys(records.KINDS, 0), {}, {}
+    now, samples, highest = dict.fromkeys(records.KINDS, 0), {}, Counter[int]()
     for at, block in enumerate(blocks):
         for gone in freed.get(at, ()):
             now[gone.kind] -= gone.size
         now[block.kind] += block.size
-        if block.allocated > highest.get(at // each, 0):
+        if block.allocated > highest[at // each]:
             highest[at // each] = block.allocated
             *known, _ = now.values()
             by_kind = (*known, block.allocated - sum(known))

@@ -126,7 +126,7 @@ def _plot(samples: Sequence[Sample], limit: int) -> str:
         for (step, *phase), run in groupby(range(len(samples)), key):
             places = list(run)
             start, end, line = x(places[0]), x(places[-1]), bottom + 20 * row
-            text = phase[0] if phase else f"step {step}"
+            text = str(phase[0]) if phase else f"step {step}"
             if end - start > 6.5 * len(text) and (step or phase):
                 parts.append(label((start + end) / 2, line + 16, text, "middle"))
                 parts.append(f'<line class="step" x1="{start}" x2="{start}" y1="{line}" y2="{line + 20}"/>')

@@ -99,9 +99,15 @@ def collectives(record: Record) -> list[tuple[str, str, str, int, int]]:
     for step, rows in sorted(by_step.items()):
         alike[step > 0, tuple(sorted(rows))].append(step)
     return [
-        (name_ranks(steps).replace("rank", "step") if is_step else "set-up", ranks(members), *figures)
+        (
+            name_ranks(steps).replace("rank", "step") if is_step else "set-up",
+            ranks(members),
+            op,
+            calls,
+            nbytes,
+        )
         for (is_step, rows), steps in alike.items()
-        for members, *figures in rows
+        for members, op, calls, nbytes in rows
     ]
 
 

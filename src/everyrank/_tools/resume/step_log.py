@@ -129,7 +129,7 @@ class StepLog:
             return None
         if is_new:
             self._begin_step(module)
-        given = tensors_in(dict(enumerate(args[1:])) | kwargs, "input")  # type: ignore[operator]
+        given = tensors_in(dict(enumerate(args[1:])) | kwargs, "input")
         inputs = {path: self._reader.parts(tensor) for path, tensor in given if not tensor.requires_grad}
         parts = [part for some in inputs.values() for part in some]
         if parts and not self._reader.keeps_values:

@@ -299,7 +299,7 @@ def _efficient(
         _new_seed(query, dropout) if torch.cuda.is_current_stream_capturing() else _host_seed(query, dropout)
     )
     settings = _efficient_settings(dropout, mask, options)
-    packing = {"query_starts": query_starts, "key_starts": key_starts}
+    packing: dict[str, Any] = {"query_starts": query_starts, "key_starts": key_starts}
     _attend(settings, seed, output, logsumexp, query=query, key=key, value=value, bias=bias, **packing)
     return _swapped(output), logsumexp, seed, torch.empty_like(seed), queries, key.size(2)
 

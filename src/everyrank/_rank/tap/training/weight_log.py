@@ -6,7 +6,7 @@ It holds them weakly, so the end may be the death of their module or their optim
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -131,7 +131,7 @@ class WeightLog(Log):
     def expect_a_model(self) -> None:
         self._ownerless.clear()
 
-    def _follow(self, tensors: list[torch.Tensor], *, nameless: bool) -> None:
+    def _follow(self, tensors: Iterable[torch.Tensor], *, nameless: bool) -> None:
         wanted = {id(tensor): tensor for tensor in tensors if self.of(tensor) is None}
         if not wanted:
             return
