@@ -24,7 +24,7 @@ MOST_HOST_FLOATS = 1 << 20
 MOST_INTEGERS = 1 << 24
 """On a GPU. The host's are all computed."""
 _MOST_DERIVED = 1 << 21
-"""Of floats that were computed from integers or from small tensors."""
+"""Of floats that may be a mask: those from integers, from zeros and ones, and from `rand`."""
 
 _is_on = False
 

@@ -268,7 +268,7 @@ def two_mistakes(world, broken=""):
     ("broken", "subject", "others"),
     [
         ("of_rows", "the loaders", ["same-batches", "replicas-drift"]),
-        ("of_all", "the inputs of modules", ["replicas-drift"]),
+        ("of_all", "the inputs of modules", ["same-batches", "replicas-drift"]),
         ("of_whole", "replicas", ["same-batches"]),
     ],
 )

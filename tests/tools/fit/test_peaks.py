@@ -119,11 +119,11 @@ def peaks_of(program, world):
     return torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
 
 
-def assert_predicted(program, size):
+def computed_and_predicted(program, size):
     computed = everyrank.run(
         functools.partial(peaks_of, program), size, virtual_gpus=2, nodes=size // 2, ignore="advice"
     )
-    assert everyrank.assert_fits(program, size, virtual_gpus=2) == computed
+    return computed, everyrank.assert_fits(program, size, virtual_gpus=2)
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,8 @@ def assert_predicted(program, size):
     ],
 )
 def test_all_ranks_run(program, capsys):
-    assert_predicted(program, 2)
+    computed, predicted = computed_and_predicted(program, 2)
+    assert predicted == computed
     assert ("upper bound" in capsys.readouterr().out) == (program is compiled)
 
 
@@ -152,7 +153,10 @@ def test_all_ranks_run(program, capsys):
     ],
 )
 def test_a_few_ranks_stand_in_for_the_others(program, ran, capsys):
-    assert_predicted(program, 10)
+    computed, predicted = computed_and_predicted(program, 10)
+    # Rank 8 may have the last and smallest shard, and is given the peak of its fuller neighbour.
+    assert predicted[8] >= computed[8]
+    assert predicted[:8] + predicted[9:] == computed[:8] + computed[9:]
     assert ran in capsys.readouterr().out
 
 

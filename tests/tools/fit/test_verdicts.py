@@ -1,5 +1,7 @@
 """What a prediction concludes, what it guesses, and what it keeps from the program's files."""
 
+import collections
+import contextlib
 import json
 import os
 import resource
@@ -78,7 +80,7 @@ def test_a_run_that_does_not_fit_goes_on_and_says_by_how_much(fit):
         (
             """
             import torch
-            error = torch.randn(1 << 20, device="cuda").norm()
+            error = torch.randn(1 << 20, device="cuda").abs().max()
             while error > 0.1:
                 error = error * 1
             """,
@@ -105,6 +107,94 @@ def test_the_run_goes_on_until_each_optimizer_has_had_its_turns():
                 optimizer.zero_grad()
 
     assert everyrank.assert_fits(program, 1)[0].allocated // GiB == 3
+
+
+@pytest.mark.parametrize(
+    ("kept", "steps", "fits"), [(100, 3, False), (4, 3, False), (4, 7, True), (1, 3, True)]
+)
+def test_memory_that_grows_with_every_step(kept, steps, fits):
+    def program(world):
+        model, outputs = nn.Linear(8, 32768).cuda(), collections.deque(maxlen=kept)
+        optimizer = torch.optim.AdamW(model.parameters())
+        while True:
+            outputs.append(model(torch.randn(8192, 8, device="cuda")).detach())
+            model.weight.sum().backward()
+            optimizer.step()
+
+    doubt = pytest.raises(
+        everyrank.UsageError, match=r"keeps 1,024 MiB more in every step, made at \S+py:\d+"
+    )
+    with contextlib.nullcontext() if fits else doubt:
+        everyrank.assert_fits(program, 1, steps=steps)
+
+
+@pytest.mark.parametrize(("gives_back", "fits"), [(False, False), (True, True)])
+def test_what_ranks_put_on_anothers_gpu_counts_there(gives_back, fits):
+    def program(world):
+        own = torch.empty(1, device="cuda")
+        stray = torch.empty(20 * GiB, dtype=torch.uint8, device="cuda:0") if world.rank % 3 else None
+        if gives_back:
+            del stray
+            torch.cuda.empty_cache()
+        nn.Linear(1, 1).cuda()(own).backward()
+        torch.empty(50 * GiB, dtype=torch.uint8, device="cuda")
+
+    failure = pytest.raises(AssertionError, match=r"40.00 GiB that ranks 1-2 put on rank 0's GPU")
+    with contextlib.nullcontext() if fits else failure:
+        everyrank.assert_fits(program, 9, virtual_gpus=3, ignore="foreign-device")
+
+
+def test_masks_decide_shapes_as_in_a_real_run():
+    def program(world):
+        tokens = torch.arange(1 << 17, device="cuda")
+        chosen = torch.rand(1 << 17, device="cuda") < 0.15
+        assert len(tokens[chosen]) == pytest.approx(0.15 * (1 << 17), rel=0.1)
+        for device in ("cpu", "cuda"):
+            mask = torch.ones(32, 4096, device=device)
+            mask[:, 4000:] = 0
+            assert mask.cuda().sum(1).max() == 4000
+        unknown = torch.randn(1 << 17, device="cuda") > 0
+        assert len(tokens[unknown]) == len(torch.empty(1 << 17, 8, device="cuda")[unknown]) == 1 << 17
+
+    everyrank.assert_fits(program, 1)
+
+
+def test_an_object_that_is_too_large_to_carry_is_named():
+    def program(world):
+        dist.all_gather_object([None, None], bytes(20 << 20))
+
+    with pytest.raises(everyrank.UsageError, match=r"py:\d+ sends an object of over 16 MiB"):
+        everyrank.assert_fits(program, 2)
+
+
+def test_a_program_finds_again_what_it_saved(tmp_path):
+    safetensors = pytest.importorskip("safetensors.torch")
+
+    def program(world):
+        import sqlite3
+
+        os.chdir(tmp_path)
+        model = nn.Linear(8192, 8192).cuda()
+        os.mkdir("new")
+        torch.save(model.state_dict(), "new/model.pt")
+        safetensors.save_file(model.state_dict() | {"step": torch.tensor(7)}, "new/model.safetensors")
+        os.remove("latest")
+        os.symlink("new", "latest")
+        shutil.copytree("latest", "best")
+        for folder in ("latest", "best"):
+            model.load_state_dict(torch.load(f"{folder}/model.pt", "cpu", mmap=True))
+            state = safetensors.load_file(f"{folder}/model.safetensors")
+            assert state.pop("step") == 7
+            model.load_state_dict(state)
+        with contextlib.closing(sqlite3.connect("runs.db")) as database:
+            database.execute("create table losses(loss)")
+
+    (tmp_path / "old").mkdir()
+    (tmp_path / "old/model.pt").write_text("real")
+    (tmp_path / "latest").symlink_to("old")
+    everyrank.assert_fits(program, 1)
+    assert sorted(os.listdir(tmp_path)) == ["latest", "old"]
+    assert (tmp_path / "latest/model.pt").read_text() == "real"
 
 
 def test_a_budget():

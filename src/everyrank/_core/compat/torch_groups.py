@@ -178,3 +178,8 @@ def store_seam() -> tuple[Any, str]:
     """The function through which env:// and tcp:// get their store."""
     # The package's attribute of this name is a function, so ask for the module.
     return sys.modules["torch.distributed.rendezvous"], "_create_c10d_store"
+
+
+def store_classes() -> tuple[type, ...]:
+    """Not `Store` itself, whose C++ would take a wrapper for a subclass's method, and call it again."""
+    return dist.TCPStore, dist.FileStore, dist.PrefixStore

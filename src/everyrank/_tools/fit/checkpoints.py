@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import dataclasses
+import itertools
+import json
 import math
 import mmap
+import os
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -46,15 +50,23 @@ def install(overlay: Overlay) -> None:
         return from_file
 
     def patch_safetensors(module: Any) -> None:
-        def serialize_file(tensors: dict[str, Any], filename: Any, **named: Any) -> None:
-            plain({}, overlay.for_writing(filename), **named)
+        def serialize_file(tensors: dict[str, Any], filename: Any, metadata: Any = None) -> None:
+            # Older versions give dicts, and have copied the data by now.
+            if any(isinstance(spec, dict) for spec in tensors.values()):
+                plain(tensors, overlay.for_writing(filename), metadata=metadata)
+            else:
+                _write_with_holes(tensors, overlay.for_writing(filename), metadata)
 
         plain = module.serialize_file
         patching.replace(module, "serialize_file", serialize_file)
 
     save, load = torch_memory.archive_seams()
     patching.wrap(*save, lambda plain: lambda value, file, *more: plain(value, _Writer(file), *more))
-    patching.wrap(*load, lambda plain: lambda file, *more, **named: plain(_Reader(file), *more, **named))
+    # A mapping of the whole file, as `mmap=True` asks for, would lack what `_Writer` has left out.
+    patching.wrap(
+        *load,
+        lambda plain: lambda file, *more, overall_storage=None, **named: plain(_Reader(file), *more, **named),
+    )
     for writer in torch_memory.native_writers():
         patching.wrap(*writer, partial(diverting, overlay.for_writing))
     patching.wrap(*torch_memory.native_reader(), partial(diverting, overlay.for_reading))
@@ -63,6 +75,29 @@ def install(overlay: Overlay) -> None:
     for name in ("safetensors", "safetensors.torch"):
         patching.when_imported(name, lambda module: _open_on_host(module, overlay))
     patching.when_imported("torch.distributed.checkpoint", _patch_sharded)
+
+
+def _write_with_holes(specs: dict[str, Any], path: str, metadata: dict[str, str] | None) -> None:
+    """A file of safetensors whose large tensors take no room."""
+    # The widest elements come first, so that all are aligned.
+    names = sorted(specs, key=lambda name: -specs[name].data_len // max(1, math.prod(specs[name].shape)))
+    spans = itertools.pairwise(itertools.accumulate((specs[name].data_len for name in names), initial=0))
+    header: dict[str, Any] = {
+        name: {"dtype": specs[name].dtype, "shape": specs[name].shape, "data_offsets": span}
+        for name, span in zip(names, spans, strict=True)
+    }
+    text = json.dumps(header | ({"__metadata__": metadata} if metadata else {})).encode()
+    text += b" " * (-len(text) % 8)
+    with open(path, "wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for spec in (specs[name] for name in names):
+            if math.prod(spec.shape) > (
+                hollow.MOST_HOST_FLOATS if "F" in spec.dtype else hollow.MOST_INTEGERS
+            ):
+                file.seek(spec.data_len, os.SEEK_CUR)
+            else:
+                file.write(ctypes.string_at(spec.data_ptr, spec.data_len))
+        file.truncate()
 
 
 def _open_on_host(module: Any, overlay: Overlay) -> None:

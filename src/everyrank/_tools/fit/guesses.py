@@ -32,7 +32,7 @@ class Guesses:
         elif values == Values.SPREAD:
             why = "indices, taken as evenly spread"
         elif operator.startswith(_SHAPES):
-            why = "a shape, taken as if a mask kept every element"
+            why = "a shape, for which a mask that was not computed keeps every element"
         elif answer in ("True", "False"):
             why = f"a condition, taken as {answer}"
         else:

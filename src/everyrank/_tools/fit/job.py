@@ -14,7 +14,7 @@ from everyrank._core.compat import torch_compiler, torch_memory
 from everyrank._core.model.outcomes import Stage
 from everyrank._core.model.spec import WorldSpec
 from everyrank._core.model.variables import rank_variables
-from everyrank._core.system import oscalls
+from everyrank._core.system import frames, oscalls
 from everyrank._rank import platform, tap
 from everyrank._rank.tap.wrappers import hide_from_compiler
 from everyrank._rank.worker import world as worlds
@@ -107,7 +107,14 @@ class _Recorder:
             store.bound_waits(lambda why: self._need(job.cast.with_all(), why))
 
     def count(self, call: Call) -> None:
+        from everyrank._virtual_gpu.hollow import MOST_INTEGERS
+
         record, members = self._record, call.group.members
+        if "object" in call.site.api and call.nbytes > MOST_INTEGERS:
+            self._give_up(
+                f"{frames.user_line()} sends an object of over {MOST_INTEGERS >> 20} MiB, which would not "
+                "arrive whole. Send its tensors as tensors."
+            )
         transfer = Transfer(self._steps.current, members, call.op)
         record.calls[transfer] += 1
         record.nbytes[transfer] += call.nbytes * (len(members) if call.op in _PIECEWISE else 1)
@@ -119,7 +126,8 @@ class _Recorder:
 
     def close(self) -> None:
         record = self._record
-        record.memory, record.steps = self._ledger.close(), self._steps.done
+        memories, record.steps = self._ledger.close(), self._steps.done
+        record.memory, record.visits = next(iter(memories), None), memories[1:]
         compiled = "torch._dynamo" in sys.modules and torch_compiler.graph_count() > 0
         record.is_unfused = compiled and self._hardware.compiler != "inductor"
         # What the program itself has left out, a real run leaves out too.

@@ -22,7 +22,7 @@ from everyrank._core.compat import torch_memory, torch_modules, torch_tensors
 from everyrank._core.system import frames
 from everyrank._rank.inspection import modules
 from everyrank._tools.fit import records
-from everyrank._tools.fit.records import Memory, Moment, Sample
+from everyrank._tools.fit.records import Growth, Memory, Moment, Sample
 from everyrank._tools.fit.steps import Steps
 from everyrank._virtual_gpu import hollow, memory_counts, runtime
 
@@ -74,13 +74,13 @@ class Ledger:
             ):
                 block.kind = records.BUFFERS
 
-    def close(self) -> Memory | None:
-        """Of the GPU that this rank needs most of."""
-        if not self._blocks:
-            return None
+    def close(self) -> list[Memory]:
+        """For each GPU that this rank has used, the fullest first."""
         for root in modules.LiveModules().roots():
             self._label_model(root)
-        device = max(self._blocks, key=lambda each: max(block.reserved for block in self._blocks[each]))
+        return sorted(map(self._memory_of, self._blocks), key=lambda memory: -memory.reserved)
+
+    def _memory_of(self, device: int) -> Memory:
         blocks = self._blocks[device]
         peak = max(range(len(blocks)), key=lambda at: blocks[at].allocated)
         by_kind, by_module = Counter[str](), Counter[str]()
@@ -102,6 +102,8 @@ class Ledger:
             {kind: by_kind[kind] for kind in records.KINDS},
             dict(by_module.most_common()),
             _timeline(blocks),
+            levels.reserved,
+            _growth(blocks, self._steps.done) if self._steps.was_stopped else None,
         )
 
     def _taken(self, address: int, size: int, device: int, freed: list[int]) -> None:
@@ -216,6 +218,22 @@ def _shown(path: str, module: nn.Module) -> str:
 def _common(one: str, other: str) -> str:
     pairs = takewhile(lambda pair: pair[0] == pair[1], zip(one.split("."), other.split("."), strict=False))
     return ".".join(word for word, _ in pairs) or "(several)"
+
+
+def _growth(blocks: list[_Block], steps: int) -> Growth | None:
+    """What some places have kept in each of the last three steps, if the last had the highest peak."""
+    peaks = Counter[int]()
+    kept: dict[Moment, Counter[int]] = defaultdict(Counter)
+    for block in blocks:
+        step = block.moment.step
+        peaks[step] = max(peaks[step], block.allocated)
+        if block.freed_at == sys.maxsize:
+            kept[block.moment._replace(step=0)][step] += block.size
+    last = range(steps - 2, steps + 1)
+    leaks = [Growth(min(sizes[step] for step in last), place.line) for place, sizes in kept.items()]
+    gain = peaks[steps] - max((peaks[step] for step in range(1, steps)), default=0)
+    nbytes = min(gain, sum(leak.nbytes for leak in leaks))
+    return Growth(nbytes, max(leaks).line) if steps >= 3 and nbytes > 0 else None
 
 
 def _timeline(blocks: list[_Block]) -> list[Sample]:

@@ -25,6 +25,8 @@ _CACHING = re.compile(
     r"|[\\/](_inductor|triton|coverage|filelock|tiktoken|dynamic_module_utils)\b"
     r"|-packages[\\/]datasets[\\/]"
 )
+_PATH_KEYWORDS = ("file", "path", "src", "dst", "database")
+_MOST_LINKS = 40
 _MADE = "made"
 """The file that lists the folders that the ranks have made outside ours."""
 
@@ -54,8 +56,8 @@ class Overlay:
             self._patch(owner, "open", self._open)
         self._patch(os, "open", self._open_descriptor)
         for names, handler in (
-            ("stat lstat access readlink", self._look),
-            ("chmod chown utime truncate", self._change),
+            ("stat lstat access readlink listxattr getxattr", self._look),
+            ("chmod chown utime setxattr truncate", self._change),
             ("rename replace", self._rename),
             ("remove unlink rmdir", self._remove),
             ("symlink link", self._link),
@@ -65,6 +67,8 @@ class Overlay:
         ):
             for name in names.split():
                 self._patch(os, name, handler)
+        for name in ("sqlite3", "sqlite3.dbapi2"):
+            patching.when_imported(name, lambda module: self._patch(module, "connect", self._connect))
         sys.addaudithook(self._refuse_the_rest)
 
     def for_reading(self, path: Any) -> Any:
@@ -92,7 +96,7 @@ class Overlay:
             if getattr(self._thread, "inside", False):
                 return plain(*arguments, **keywords)
             # The handlers take their paths by position.
-            named = [keywords.pop(key) for key in ("file", "path", "src", "dst") if key in keywords]
+            named = [keywords.pop(key) for key in _PATH_KEYWORDS if key in keywords]
             with self._inside():
                 return handler(plain, *arguments, *named, **keywords)
 
@@ -108,9 +112,28 @@ class Overlay:
         text = os.path.join("" if folder in (None, -1) else f"/proc/self/fd/{folder}", os.fsdecode(path))
         parent, name = os.path.split(text.rstrip(os.sep) or text)
         follows = follows or name in ("", ".", "..")
-        real = os.path.realpath(text) if follows else os.path.join(os.path.realpath(parent), name)
+        real = self._resolved(text) if follows else os.path.join(self._resolved(parent), name)
         is_device = real.startswith(("/dev/", "/proc/", "/sys/")) and not real.startswith("/dev/shm/")
         return None if is_device or f"{real}/".startswith(f"{self._own}/") else real
+
+    def _resolved(self, path: str, links: int = 0) -> str:
+        """As `realpath`, with the links that the program has made or removed."""
+        real = os.sep
+        for name in os.path.join(os.getcwd(), path).split(os.sep):
+            real = os.path.normpath(os.path.join(real, name))
+            ours = self._root + real
+            if os.path.lexists(ours) or real in self._removed:
+                # One to a file stands for a real file that was renamed, so the kernel is to follow it.
+                target = (
+                    os.path.islink(ours)
+                    and os.path.isdir(ours)
+                    and os.readlink(ours).removeprefix(self._root)
+                )
+            else:
+                target = os.path.islink(real) and os.readlink(real)
+            if target and links < _MOST_LINKS:
+                real = self._resolved(os.path.join(os.path.dirname(real), target), links + 1)
+        return real
 
     def _protected(self, path: Any, folder: int | None = None, *, follows: bool = True) -> str | None:
         real = self._real(path, folder, follows=follows)
@@ -128,12 +151,11 @@ class Overlay:
             return path
         ours = self._root + real
         is_there = os.path.lexists(ours) and not (os.path.isdir(ours) and os.path.isdir(real))
-        return ours if is_there or self._is_removed(real) else path
+        if is_there or self._is_removed(real):
+            return ours
+        return path if isinstance(path, bytes) else real
 
     def _writable(self, real: str, *, keeps: bool = False) -> str:
-        # A link of the program's may lead out of our folder.
-        parent = os.path.realpath(os.path.dirname(self._root + real)).removeprefix(self._root)
-        real = os.path.join(parent or os.sep, os.path.basename(real))
         ours, before = self._root + real, os.path.realpath(self._visible(real))
         if not os.path.isdir(self._visible(os.path.dirname(real))):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), real)
@@ -166,8 +188,15 @@ class Overlay:
             path = self._own if is_unnamed else self._writable(real, keeps=not flags & os.O_TRUNC)
         return plain(path, flags, *more, **named)
 
+    def _connect(self, plain: Any, database: Any, *more: Any, **named: Any) -> Any:
+        """Trackers such as MLflow keep their runs in SQLite."""
+        is_path = database not in ("", ":memory:") and not named.get("uri")
+        if is_path and (real := self._protected(database)) is not None:
+            database = self._writable(real, keeps=True)
+        return plain(database, *more, **named)
+
     def _look(self, plain: Any, path: Any, *more: Any, **named: Any) -> Any:
-        follows = plain.__name__ in ("stat", "access") and named.get("follow_symlinks", True)
+        follows = plain.__name__ not in ("lstat", "readlink") and named.get("follow_symlinks", True)
         return plain(self._visible(path, named.get("dir_fd"), follows=follows), *more, **named)
 
     def _change(self, plain: Any, path: Any, *more: Any, **named: Any) -> None:

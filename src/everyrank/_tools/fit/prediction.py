@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 MOST_RUNNING = 64
 """Unless the user names them."""
+_HORIZON = 1000
+"""Steps. What grows more slowly is likely to be let go at the end of an epoch."""
 _HANGS = ("collective-mismatch", "argument-mismatch", "group-mismatch", "deadlock", "peer-finished")
 
 
@@ -89,13 +91,31 @@ class Prediction:
         return sorted(found, key=lambda each: (each.room, -each.memory.allocated))
 
     def sharing(self, record: Record) -> list[Record]:
-        """All that use its GPU."""
-        node, gpu = record.rank // self.cast.local_size, _memory(record).gpu
-        others = (other for other in self.records.values() if other.rank // self.cast.local_size == node)
-        return [other for other in others if other.memory and other.memory.gpu == gpu]
+        """All that train on its GPU."""
+        gpu = _memory(record).gpu
+        return [other for other in self._on_node(record) if other.memory and other.memory.gpu == gpu]
+
+    def visitors(self, record: Record) -> list[tuple[Record, Memory]]:
+        """Those that also put tensors there, as `torch.load` without `map_location` does."""
+        gpu = _memory(record).gpu
+        return [
+            (other, visit) for other in self._on_node(record) for visit in other.visits if visit.gpu == gpu
+        ]
+
+    def _on_node(self, record: Record) -> list[Record]:
+        node = record.rank // self.cast.local_size
+        return [other for other in self.records.values() if other.rank // self.cast.local_size == node]
 
     def _room(self, record: Record) -> int:
-        taken = sum(_memory(each).reserved + sum(each.allowance.values()) for each in self.sharing(record))
+        sharing, visitors = self.sharing(record), self.visitors(record)
+        training = sum(_memory(each).reserved for each in sharing) + sum(visit.left for _, visit in visitors)
+        # What a visitor has given back is taken to have met only the set-up.
+        setting_up = sum(visit.reserved for _, visit in visitors) + sum(
+            max((sample.reserved for sample in _memory(each).timeline if not sample.step), default=0)
+            for each in sharing
+        )
+        taken = max(training, setting_up) + sum(sum(each.allowance.values()) for each in sharing)
+        taken += sum(other.allowance.get("context", 0) for other, _ in visitors)
         return min(self.hardware.capacity - taken, _memory(record).limit - _memory(record).reserved)
 
 
@@ -130,7 +150,7 @@ def predict(
         doubt = next((record.gave_up for record in records.values() if record.gave_up), "")
         needs = [record.needs for record in records.values() if record.needs]
         if not needs and verdict.status is Status.PASSED:
-            needs = _unvouched(cast, records.values())
+            needs = _unvouched(cast, records.values()) + _visited(cast, records.values())
             if not any(record.memory for record in records.values()):
                 doubt = "the program put no tensor on a GPU. It must use cuda, as on a cluster."
         elif not needs and any(cause.status is Status.FAILED for cause in verdict.causes):
@@ -153,10 +173,30 @@ def predict(
                 continue
             doubt = f"{why}, and more than {most} ranks would have to run. Ask for a smaller world."
         prediction = Prediction(spec.virtual, cast, _renumbered(verdict, cast), records, doubt)
-        idle = [line for record in records.values() for line in record.idle_optimizers]
-        if idle and prediction.answer == "fits":
-            doubt = f"the optimizer made at {idle[0]} never took a step, so its memory was not counted."
-        return replace(prediction, doubt=doubt)
+        return (
+            replace(prediction, doubt=_later_needs(prediction)) if prediction.answer == "fits" else prediction
+        )
+
+
+def _later_needs(prediction: Prediction) -> str:
+    """Why a run that has fitted so far may not go on doing so."""
+    for line in (line for record in prediction.records.values() for line in record.idle_optimizers):
+        return f"the optimizer made at {line} never took a step, so its memory was not counted."
+    for each in prediction.classes:
+        if (growth := each.memory.growth) and (more := each.room // growth.nbytes) < _HORIZON:
+            return (
+                f"rank {each.record.rank} keeps {growth.nbytes / 2**20:,.0f} MiB more in every step, made at "
+                f"{growth.line}, and would run out in about step {each.record.steps + more + 1}. "
+                "If it lets go before that, show it with more --steps."
+            )
+    return ""
+
+
+def _visited(cast: Cast, records: Iterable[Record]) -> list[tuple[Cast, str]]:
+    """What a whole node puts on one GPU shows only if all its ranks run."""
+    wider = cast.with_ranks(range(cast.local_size))
+    visiting = [record.rank for record in records if record.visits and wider != cast]
+    return [(wider, f"rank {rank} uses several GPUs") for rank in visiting]
 
 
 def _unvouched(cast: Cast, records: Iterable[Record]) -> list[tuple[Cast, str]]:

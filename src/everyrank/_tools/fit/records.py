@@ -37,6 +37,12 @@ class Sample(NamedTuple):
     by_kind: tuple[int, ...]
 
 
+class Growth(NamedTuple):
+    nbytes: int
+    """In each step."""
+    line: str
+
+
 @dataclass(frozen=True)
 class Memory:
     """Of one GPU."""
@@ -53,6 +59,9 @@ class Memory:
     by_kind: dict[str, int]
     by_module: dict[str, int]
     timeline: list[Sample]
+    left: int
+    """What was still reserved at the end."""
+    growth: Growth | None
 
 
 class Transfer(NamedTuple):
@@ -73,6 +82,9 @@ class Guess(NamedTuple):
 class Record:
     rank: int
     memory: Memory | None = None
+    """Of the GPU that it needs most of."""
+    visits: list[Memory] = field(default_factory=list)
+    """Of its other GPUs."""
     allowance: dict[str, int] = field(default_factory=dict)
     steps: int = 0
     calls: Counter[Transfer] = field(default_factory=Counter)

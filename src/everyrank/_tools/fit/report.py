@@ -149,6 +149,15 @@ def _bounds(prediction: Prediction) -> list[str]:
         found.append(
             f"{name_ranks(each.rank for each in sharing).capitalize()} use one GPU, and count together."
         )
+    if visitors := prediction.visitors(fullest.record):
+        most = max((visit for _, visit in visitors), key=lambda visit: visit.reserved)
+        found.append(
+            f"This counts {size(sum(visit.reserved for _, visit in visitors))} that "
+            f"{name_ranks(other.rank for other, _ in visitors)} put on rank {fullest.record.rank}'s GPU, in "
+            f"{moment(most.moment)}. Does a call lack its device or its map_location?"
+        )
+    if growth := fullest.memory.growth:
+        found.append(f"Every step keeps {size(growth.nbytes)} more, made at {growth.line}.")
     if fullest.memory.limit < prediction.hardware.capacity:
         found.append(f"The program limits itself to {size(fullest.memory.limit)}.")
     if fullest.room >= 0 and fullest.memory.flushes:

@@ -8,8 +8,6 @@ import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-import torch.distributed as dist
-
 from everyrank._core.compat import torch_groups
 from everyrank._core.system import frames, patching
 
@@ -57,5 +55,6 @@ def bound_waits(need_all: Callable[[str], NoReturn]) -> None:
 
         return add
 
-    for name, around in (("get", waiting), ("wait", waiting), ("add", counting)):
-        patching.wrap(dist.Store, name, around)
+    for store in torch_groups.store_classes():
+        for name, around in (("get", waiting), ("wait", waiting), ("add", counting)):
+            patching.wrap(store, name, around)

@@ -24,7 +24,7 @@ using Tensors = c10::SmallVector<Tensor, 8>;
 // As `Values` in hollow.py. A result is no better than the worst of its inputs.
 enum Values { computed, mirrored, spread, guessed, absent };
 
-// The most elements of a tensor that is computed. Floats that come from integers, as a mask's do, may be more.
+// The most elements of a tensor that is computed. Floats that may be a mask, and those that follow from them, may be more.
 struct Limits {
   int64_t floats, host_floats, integers, derived;
 } limits;
@@ -179,7 +179,7 @@ class Layer final : public c10::OperatorKernel {
     DispatchKey backend = keys.highestPriorityTypeId();
     if (inside || (backend != DispatchKey::CPU && backend != DispatchKey::CUDA)) return op.redispatchBoxed(keys, stack);
     IValue* arguments = stack->data() + stack->size() - count_;
-    if (indexes_ && is_large(arguments[0].toTensor())) expand_masks(arguments[1]);
+    if (indexes_ && (is_large(arguments[0].toTensor()) || has_mask(arguments[1], absent))) expand_masks(arguments[1]);
     Tensors reads, writes;
     for (size_t i = 0; i < count_; i++) {
       visit_tensors(arguments[i], [&](const Tensor& tensor) {
@@ -189,7 +189,7 @@ class Layer final : public c10::OperatorKernel {
     }
     Values values = computed;
     for (const Tensor& tensor : reads) values = std::max(values, marks.of(tensor));
-    bool skip = !reveals_ && is_too_much(reads, writes, values);
+    bool skip = !reveals_ && is_too_much(reads, writes, values < guessed && derives(arguments, reads));
     if (!skip && values == absent) {
       for (const Tensor& tensor : reads) {
         // A mask that decides a shape keeps all, so that memory is not counted too low.
@@ -233,8 +233,20 @@ class Layer final : public c10::OperatorKernel {
     return Choice{scores.dim(), dim, scores.size(dim)};
   }
 
-  bool is_too_much(const Tensors& reads, const Tensors& writes, Values values) const {
-    bool derives = name_ == "copy_" && values < guessed && reads.size() == 1 && (!is_float(reads[0]) || is_derived(reads[0]));
+  // Whether it writes floats that may be a mask or the draws for one. Those decide shapes, so they are computed.
+  bool derives(const IValue* arguments, const Tensors& reads) const {
+    if (name_ == "uniform_") return arguments[1].toDouble() == 0 && arguments[2].toDouble() == 1;
+    if (name_ == "fill_") return arguments[1].isScalar() && arguments[1].toScalar().equal(1);
+    if (name_ != "copy_" || reads.size() != 1) return false;
+    const Tensor& source = reads[0];
+    if (!is_float(source) || is_derived(source)) return true;
+    if (!source.is_cpu() || source.numel() <= limits.floats || is_large(source)) return false;
+    Inside nested;
+    Plain plain;
+    return source.eq(0).logical_or(source.eq(1)).all().item().toBool();
+  }
+
+  bool is_too_much(const Tensors& reads, const Tensors& writes, bool derives) const {
     int64_t least = INT64_MAX;
     for (const Tensors* tensors : {&reads, &writes}) {
       for (const Tensor& tensor : *tensors) {
@@ -260,15 +272,17 @@ class Layer final : public c10::OperatorKernel {
     if (!has_data(tensor)) return;
     if (skipped && tensor.numel() > limits.floats) return marks.set(tensor, absent);
     if (skipped && !updated) fill(tensor, name_ == "all", name_ == "linalg_vector_norm" ? kNorm : 1);
-    marks.set(tensor, is_whole(tensor) ? values : std::max(values, marks.of(tensor)));
+    if (is_whole(tensor) || values > marks.of(tensor)) marks.set(tensor, values);
   }
 
   static bool is_mask(const IValue& index) {
     return index.isTensor() && index.toTensor().defined() && index.toTensor().element_size() == 1;
   }
 
-  static bool has_mask(const IValue& indices) {
-    return std::any_of(indices.toListRef().begin(), indices.toListRef().end(), is_mask);
+  static bool has_mask(const IValue& indices, Values least = computed) {
+    return std::ranges::any_of(indices.toListRef(), [&](const IValue& index) {
+      return is_mask(index) && (least == computed || (has_data(index.toTensor()) && marks.of(index.toTensor()) >= least));
+    });
   }
 
   // As the kernel would, so that the result's shape is known without its values.

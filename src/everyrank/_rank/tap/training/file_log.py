@@ -17,8 +17,6 @@ from pathlib import PurePath
 from types import FrameType
 from typing import Any, Literal
 
-import torch.distributed as dist
-
 from everyrank._core.compat import torch_groups
 from everyrank._core.system import frames, patching
 from everyrank._rank.tap.training import user_lines
@@ -137,8 +135,7 @@ def patch_open(opened: Callable[..., object]) -> None:
 
 def other_waits() -> list[tuple[Any, str]]:
     """The ways in which a rank can wait for another without a collective."""
-    # Not `Store` itself, whose C++ would take our wrapper for a Python subclass's method, and call it again.
-    stores = (dist.TCPStore, dist.FileStore, dist.PrefixStore)
+    stores = torch_groups.store_classes()
     return [
         *((store, name) for store in stores for name in ("get", "wait", "check", "multi_get")),
         (synchronize.Condition, "wait"),
