@@ -28,9 +28,9 @@ def script(name, size):
     return title, f"everyrank run -n {size} {run}", f"python bare.py '{size} {run}'"
 
 
-def compare(name, first="", second=""):
-    command = f"everyrank compare -n 2 {first and f'--reference {first}'} {name}.py {second}"
-    return f"`compare`: {name}", command, f"python bare.py '1 {name}.py {first}' '2 {name}.py {second}'"
+def compare(name):
+    floor = f"python bare.py '1 {name}.py' '2 {name}.py'"
+    return f"`compare`: {name}", f"everyrank compare -n 2 {name}.py", floor
 
 
 def resume(name):
@@ -62,7 +62,7 @@ ROWS = [
     ),
     ("`exec`: toy under torchrun", f"everyrank exec -- {TORCHRUN} toy.py", f"{TORCHRUN} toy.py"),
     compare("toy"),
-    compare("trainer", "out", "again"),
+    compare("trainer"),
     resume("toy"),
     resume("trainer"),
     ("`fit`: toy on 2 ranks", "everyrank fit -n 2 toy.py", "python bare.py '2 toy.py'"),

@@ -45,6 +45,13 @@ def fit(tmp_path, monkeypatch, capsys):
     return run
 
 
+@pytest.mark.parametrize(("memory", "close"), [("31GiB", True), ("33GiB", False)])
+def test_less_room_than_the_error_is_a_close_call(fit, memory, close):
+    script = "import torch; torch.empty(30 << 30, dtype=torch.int8, device='cuda')"
+    status, text = fit(script, "--virtual-gpu-memory", memory)
+    assert (status, "within the prediction's error" in text) == (0, close)
+
+
 def test_a_run_that_does_not_fit_goes_on_and_says_by_how_much(fit):
     status, text = fit(TRAINING, "--virtual-gpu-memory", "10GiB", "--json", "f.json", "--report", "f.html")
     assert status == 1

@@ -17,6 +17,8 @@ from everyrank._tools.fit.records import Guess, Moment, Record
 _MOST_CLASSES, _MOST_MODULES, _MOST_GUESSES = 2, 6, 12
 _PHASES = {"forward": "the forward pass", "backward": "the backward pass", "optimizer": "the optimizer"}
 _PARTS = {"context": "CUDA's context", "nccl": "NCCL's buffers"}
+_ERROR = 0.05
+"""Of the reserved memory, against a card's records."""
 
 
 def size(nbytes: float) -> str:
@@ -56,7 +58,9 @@ def headline(prediction: Prediction) -> str:
     if fullest.room >= 0:
         least = "at least " if fullest.record.is_unfused else ""
         where = "on the fullest GPU" if prediction.cast.size > 1 else "on a GPU"
-        return f"It fits, with {least}{size(fullest.room)} to spare {where} {card}."
+        close = fullest.record.allowance and fullest.room < _ERROR * fullest.memory.reserved
+        caveat = f" That is within the prediction's error of {_ERROR:.0%}, so it may not." if close else ""
+        return f"It fits, with {least}{size(fullest.room)} to spare {where} {card}.{caveat}"
     over = sorted(rank for each in prediction.classes if each.room < 0 for rank in each.ranks)
     differ = fullest.record.is_unfused or sum(each.room < 0 for each in prediction.classes) > 1
     verb = "needs" if len(over) == 1 else "need"
