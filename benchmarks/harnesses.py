@@ -69,12 +69,14 @@ elif HARNESS == "empty":
         """What pytest itself spends on a test."""
 
 elif HARNESS == "floor":
+    from everyrank._core.compat import name_lookups
     from everyrank._launch.launchers.forkserver.preloading import LAZY
 
     for module in LAZY:
         with contextlib.suppress(ImportError):
             importlib.import_module(module)
     torch.set_num_threads(1)
+    name_lookups.stop()
 
     @every_case
     def test(body, size):

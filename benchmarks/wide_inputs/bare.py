@@ -15,6 +15,8 @@ import bodies
 import torch._dynamo  # noqa: F401 (each rank would import it)
 import torch.distributed as dist
 
+from everyrank._core.compat import name_lookups
+
 
 def world(size, work):
     listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
@@ -45,6 +47,8 @@ def steps():
 
 if any("trainer.py" in argument for argument in sys.argv):
     from transformers import GPT2LMHeadModel, Trainer  # noqa: F401
+# Or a lost answer of DNS would make the floor seem high.
+name_lookups.stop()
 gc.freeze()
 if sys.argv[1].isdigit():
     for _ in range(int(sys.argv[2])):

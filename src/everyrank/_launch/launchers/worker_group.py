@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
 
+from everyrank._core.compat import name_lookups
 from everyrank._core.model.spec import WorldSpec
 from everyrank._core.model.variables import OUR_RUNS, rank_variables
 from everyrank._launch.launchers.fork import hash_seed, shared_hash_seed
@@ -109,6 +110,7 @@ def serve_store(address: str, held: ExitStack) -> tuple[str, int]:
     import torch
     import torch.distributed as dist
 
+    name_lookups.stop()
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     with socket.create_server((address, 0), family=family, backlog=1024) as listener:
         port: int = listener.getsockname()[1]

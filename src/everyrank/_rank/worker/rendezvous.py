@@ -9,7 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from everyrank._core.compat import torch_groups
+from everyrank._core.compat import name_lookups, torch_groups
 from everyrank._core.system import patching
 
 _AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
@@ -17,6 +17,7 @@ _AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 
 def direct_to(host: str, port: int, rendezvous_counts: Counter[int]) -> None:
     """`rendezvous_counts` go by size, so that a smaller world in between puts no rank out of step."""
+    name_lookups.stop()
     module, name = torch_groups.store_seam()
     create = getattr(module, name)
 

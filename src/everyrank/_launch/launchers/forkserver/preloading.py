@@ -19,7 +19,7 @@ from importlib import import_module
 from itertools import accumulate
 from pathlib import Path
 
-from everyrank._core.compat import torch_compiler
+from everyrank._core.compat import name_lookups, torch_compiler
 from everyrank._core.system import hidden_modules
 from everyrank._core.system.environment_reads import file_of, is_projects, namespace, unwatched_copy
 from everyrank._core.system.import_log import Step
@@ -118,6 +118,7 @@ def _import_quietly(names: Iterable[str]) -> None:
 def _install_tap() -> None:
     if "torch" in sys.modules:
         import_module("everyrank._rank.tap").install()
+        name_lookups.stop()
     if platform.virtual_gpus.installed():
         import_module("everyrank._rank.tap.gpu_events")
         # Each rank would otherwise read every installed package's metadata for these.
