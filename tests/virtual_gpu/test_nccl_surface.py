@@ -75,3 +75,14 @@ def test_registering_twice_is_an_error():
         torch.cuda.check_error(cudart.cudaHostRegister(x.data_ptr(), x.nbytes, 0))
     assert x.is_pinned()
     assert [int(cudart.cudaHostUnregister(x.data_ptr())) for _ in range(2)] == [0, 713] and not x.is_pinned()
+
+
+@pytest.mark.ranks(2, virtual_gpus=2)
+def test_unwritten_integers_add_nothing(world):
+    """Accelerate's `gather_tensor_shape` counts on the zeros of fresh memory."""
+    for dtype in (torch.int32, torch.int64):
+        sizes = torch.empty(1024, dtype=dtype, device="cuda")
+        if world.rank == 0:
+            sizes[:3] = torch.tensor([3, 0x0B0B0B0B, 7])
+        dist.all_reduce(sizes)
+        assert sizes[:5].tolist() == [3, 0x0B0B0B0B, 7, 0, 0]

@@ -55,6 +55,7 @@ def run(tmp_path_factory):
     for name, text in LIBRARIES.items():
         (folder / "site-packages" / f"{name}.py").write_text(SLOW + text)
     (folder / "site-packages" / "copier.py").write_text("import os\nCOPY = dict(os.environ)")
+    (folder / "site-packages" / "salted.py").write_text(SLOW + "os.getenv('SALT')")
     (folder / "site-packages" / "sound.py").write_text(SLOW)
     (folder / "site-packages" / "outer.py").write_text(
         "import reads_rank, sound\nIMPORTED_BY = sound.IMPORTED_BY"
@@ -93,6 +94,10 @@ def run(tmp_path_factory):
         + imports("compiled", [False], name="compiled")
         + imports("compiled", [True], name="after_another", more=AS_CYTHON),
         test_l_vendors=HEAD + imports("vendors", [False, True], name="vendors"),
+        test_m_unset_again=HEAD
+        + "@pytest.mark.ranks(1, env={'SALT': '1'})"
+        + imports("salted", [False, True], name="salted")
+        + imports("salted", [False], name="unsalted"),
         test_g_own=HEAD + imports("own", [False, False], name="own"),
         **{
             f"test_h_{name}": HEAD + imports(name, [False, False], name=name)
@@ -106,7 +111,11 @@ def run(tmp_path_factory):
 
 
 def test_each_test_gets_what_it_would_have_imported_itself(run):
-    run.expect_all_passed(28)
+    run.expect_all_passed(31)
+
+
+def test_a_library_that_read_a_variable_is_kept_from_tests_that_lack_it(run):
+    assert "test_m_unset_again.py was begun again" not in run.output
 
 
 @pytest.mark.parametrize(

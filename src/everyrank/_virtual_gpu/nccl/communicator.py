@@ -22,6 +22,8 @@ from everyrank._virtual_gpu.races import FIRST_NCCL_STREAM
 
 __tracebackhide__ = True
 
+_MARK = b"\x0b"
+"""`kMark` of the native part, which fills what `empty` makes."""
 _UNUSED_TAG = 2
 _streams = itertools.count(FIRST_NCCL_STREAM)
 gloo_groups: WeakSet[object] = WeakSet()
@@ -121,6 +123,8 @@ class Communicator:
             inputs[0].on_host() if in_place else torch.cat([each.on_host().reshape(-1) for each in inputs])
         )
         values = torch.view_as_real(whole) if whole.is_complex() else whole
+        if values.dtype in (torch.int32, torch.int64) and values.numel() > 1:
+            _clear_marks(values)
         if values.dtype == torch.bool:
             values, op = values.view(torch.uint8), "MAX" if op == "SUM" else op
         # NCCL divides floats before it adds them, so an average of halves does not overflow.
@@ -171,3 +175,13 @@ def _refuse_duplicates(members: list[Participant]) -> None:
                 + "Each rank of a node needs its own GPU. Call torch.cuda.set_device(local_rank) before the "
                 "first collective, and put the rank's tensors there."
             )
+
+
+def _clear_marks(integers: Tensor) -> None:
+    """A reduction of unwritten memory is not reported, so it gets the zeros of a card's fresh memory.
+
+    As a float the mark is next to zero already. One alone may be the program's own number.
+    """
+    marked = integers == int.from_bytes(_MARK * integers.itemsize, "little")
+    if marked.any():
+        integers.masked_fill_(marked & (marked.roll(1) | marked.roll(-1)), 0)

@@ -135,7 +135,7 @@ class ImportObserver:
         self._output: dict[str, Any] = {}
 
     @contextmanager
-    def hiding(self) -> Iterator[None]:
+    def hiding(self, forks_begin_with: Mapping[str, str] | None = None) -> Iterator[None]:
         """Hides what is imported in the block, and takes back what that did to the process."""
         before, path, environment, folder = (
             set(sys.modules),
@@ -153,7 +153,7 @@ class ImportObserver:
         sys.path[:], tempfile.tempdir = path, folder
         for seen in self.finished:
             for name, alike in seen.variables.items():
-                alike = alike | {environment.get(name)}
+                alike = alike | {(forks_begin_with or environment).get(name)}
                 _readers.setdefault(name, (seen.name, alike))[1].intersection_update(alike)
         again = hidden_modules.revealed
         before.update(*(one.modules for one in again))

@@ -165,7 +165,7 @@ def hold(
     if not steps:
         return []
     observer, hazards = ImportObserver(read_only=True), []
-    with closing(HazardDetector()) as detector, _without_collector(), observer.hiding():
+    with closing(HazardDetector()) as detector, _without_collector(), observer.hiding(environment):
         given: Mapping[str, str] = unwatched_copy()
         _try_import(_DRAWS_IDLY)
         process_state.unseed_generators()
