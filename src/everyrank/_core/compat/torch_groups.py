@@ -13,6 +13,7 @@ import torch.distributed as dist
 from everyrank._core.compat.declarations import uses
 
 _C: Any = torch._C
+_USUAL_NAME = re.compile(r"[0-9]+|[0-9a-f]{40}")
 _C10D = "torch.distributed.distributed_c10d"
 
 
@@ -25,7 +26,7 @@ def group_members(group: Any) -> tuple[int, ...] | None:
     """The world's numbers for a group's ranks, if it was made from the default group in the usual way."""
     members = _c10d()._world.pg_group_ranks.get(group)
     # Libraries that build a group on a store of their own choose its name, and number its ranks from 0.
-    if members is None or not re.fullmatch(r"[0-9]+|[0-9a-f]{40}", group.group_name):
+    if members is None or not _USUAL_NAME.fullmatch(group.group_name):
         return None
     return tuple(sorted(members, key=members.get))
 

@@ -39,16 +39,22 @@ class Stale(NamedTuple):
 class Situation:
     """What the conditions of one import all ask about."""
 
-    def __init__(self, environment: dict[str, str], wanted: Collection[Bundle] = ()) -> None:
-        self.environment = environment
+    def __init__(self, wanted: Collection[Bundle] = (), environment: dict[str, str] | None = None) -> None:
+        self._environment = environment
         self.finders = [one for one in sys.meta_path if one not in _finders and is_programs(one)]
         """Import hooks that the program has added."""
         self._wanted = set(wanted)
         self._names: dict[tuple[str, ...], set[str]] = {}
 
+    @property
+    def environment(self) -> dict[str, str]:
+        if self._environment is None:
+            self._environment = unwatched_copy()
+        return self._environment
+
     def renew(self) -> None:
         """After an import's effects, which may have set variables or changed the path."""
-        self.environment, self._names = unwatched_copy(), {}
+        self._environment, self._names = None, {}
 
     def had(self, name: str) -> bool:
         """Whether the program had the module before this import."""
@@ -221,7 +227,7 @@ def with_needs(first: Bundle) -> list[Bundle]:
 
 
 def reveal(wanted: Collection[Bundle]) -> None:
-    now, reason = Situation(unwatched_copy(), wanted), None
+    now, reason = Situation(wanted), None
     # Python's own lock, which a fork leaves in order.
     _imp.acquire_lock()
     try:

@@ -138,7 +138,7 @@ def _load_process(pickles: bytes, descriptors: list[int]) -> Any:
 
 
 def _check_path() -> None:
-    if reason := _own_modules(hidden_modules.Situation({})):
+    if reason := _own_modules(hidden_modules.Situation()):
         hidden_modules.on_stale(hidden_modules.Stale("", reason))
 
 

@@ -91,7 +91,7 @@ class Observation:
         nearby = conditions.directory in asked or not all(os.path.isabs(path) for _, path in self.looks)
         if nearby and step.directory != os.readlink("/proc/self/cwd"):
             return f"{self.name} looks at the working directory as it is imported"
-        then = Situation(step.environment)
+        then = Situation(environment=step.environment)
         return next(filter(None, (condition(then) for condition in self._about_variables())), None)
 
     def _about_variables(self) -> Iterator[Condition]:

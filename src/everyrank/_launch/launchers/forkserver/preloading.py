@@ -20,7 +20,7 @@ from itertools import accumulate
 from pathlib import Path
 
 from everyrank._core.compat import name_lookups, torch_compiler
-from everyrank._core.system import hidden_modules
+from everyrank._core.system import frames, hidden_modules
 from everyrank._core.system.environment_reads import file_of, is_projects, namespace, unwatched_copy
 from everyrank._core.system.import_log import Step
 from everyrank._launch.launchers.forkserver import conditions
@@ -119,6 +119,8 @@ def _install_tap() -> None:
     if "torch" in sys.modules:
         import_module("everyrank._rank.tap").install()
         name_lookups.stop()
+        # Each rank would otherwise search the import path for torch and pytest.
+        frames.is_users_file(os.__file__)
     if platform.virtual_gpus.installed():
         import_module("everyrank._rank.tap.gpu_events")
         # Each rank would otherwise read every installed package's metadata for these.
