@@ -29,11 +29,14 @@ bench: $(READY)
 	$(BIN)/python benchmarks/speed.py engines imports
 	$(BIN)/python benchmarks/launching.py
 	$(BIN)/python benchmarks/watching.py
-	$(BIN)/python benchmarks/overhead.py calls
+	$(BIN)/python benchmarks/wide.py
+	$(BIN)/python benchmarks/overhead.py calls floor
 	$(BIN)/python benchmarks/advice.py
 	$(BIN)/python benchmarks/virtual_gpus.py
 	$(BIN)/python benchmarks/virtual_steps.py
 	$(BIN)/python benchmarks/parity.py 256 1024
+	$(BIN)/python benchmarks/resume.py
+	$(BIN)/python benchmarks/fit.py times
 	$(BIN)/python benchmarks/scaling.py 64 512
 
 $(BASE): pyproject.toml
