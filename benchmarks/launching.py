@@ -14,6 +14,7 @@ from speed import HERE, pytest
 
 SCRIPT = """
 import torch, torch.distributed as dist
+import torch._dynamo  # Imported by DDP, it would hold on to the group.
 
 dist.init_process_group("gloo")
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))

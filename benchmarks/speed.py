@@ -115,7 +115,7 @@ def fork(sizes):
 
 def engines(_):
     cells = [(body, 2) for body in BODIES]
-    counts = {"fork": 60, "floor": 60, "spawn": 1, "pool": 60, "thread": 60}
+    counts = {"fork": 100, "floor": 100, "spawn": 1, "pool": 60, "thread": 60}
     counts |= {"MultiProcessTestCase": 1, "MultiProcContinuousTest": 60, "MultiThreadedTestCase": 60}
     counts["empty"] = 60
     found = {harness: further_tests(harness, cells, count) for harness, count in counts.items()}

@@ -4,6 +4,7 @@ import os
 import sys
 
 import torch
+import torch._dynamo  # Imported by DDP, it would hold on to the group.
 import torch.distributed as dist
 from torch import nn
 

@@ -27,8 +27,10 @@ Entry = Callable[[socket.socket, socket.socket, int], object]
 PING = b"?"
 """The server sends it back, to show that it is alive."""
 
-_FORKS_BETWEEN_HUGE_PAGES = 128
-"""Moving to them costs about as much as so many forks save. The server's own writes split some again."""
+_FORKS_UNTIL_HUGE_PAGES = 64
+"""Moving to huge pages costs what 30 to 150 forks save, by the machine, so a short run does without."""
+_FORKS_BETWEEN_RENEWALS = 256
+"""The server's own writes split some of those pages again."""
 _FORKS_BETWEEN_SAMPLES = 32
 
 
@@ -206,7 +208,7 @@ class _ServerLoop:
             framing.send(life, pid)
         if not command:
             self._forks += 1
-            if self._forks % _FORKS_BETWEEN_HUGE_PAGES == 0:
+            if self._forks % _FORKS_BETWEEN_RENEWALS == _FORKS_UNTIL_HUGE_PAGES:
                 oscalls.use_huge_pages()
 
     def _become_rank(
