@@ -41,7 +41,8 @@ def stop() -> None:
         undo.callback(os.dup2, stderr, 2)
         os.dup2(null.fileno(), 2)
         dist.TCPStore(
-            *listener.getsockname(),
+            _LOOPBACK,
+            listener.getsockname()[1],
             is_master=True,
             wait_for_workers=False,
             master_listen_fd=listener.detach(),
