@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import enum
-import hashlib
 import io
 import math
 import os
@@ -15,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
+from xxhash import xxh3_128_hexdigest
 
 from everyrank._core.compat.torch_modules import ShardPlacement
 from everyrank._core.model.errors import UsageError
@@ -60,7 +60,7 @@ class Values:
     def save(cls, tensor: torch.Tensor, folder: str) -> Values:
         data = tensor.cpu().contiguous()
         content = (ctypes.c_char * data.nbytes).from_address(data.data_ptr())
-        path = os.path.join(folder, hashlib.sha1(content, usedforsecurity=False).hexdigest())
+        path = os.path.join(folder, xxh3_128_hexdigest(memoryview(content)))
         try:
             # Not `open`, whose calls the advice on files takes for the program's.
             with suppress(FileExistsError), io.BufferedWriter(io.FileIO(path, "x")) as file:

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from xxhash import xxh3_64_intdigest
 
 from everyrank._tools.parity.pieces import Values
 from everyrank._tools.parity.shards import shard_of
@@ -58,7 +59,7 @@ class Reader:
         if data.is_complex():
             data, shard = torch.view_as_real(data), shard._replace(placement=None)
         return Reading(
-            zlib.crc32(_content(data)),
+            xxh3_64_intdigest(_content(data)),
             head=tuple(data.view(-1)[:16].tolist()),
             sketch=_sketch(data) if sketch else b"",
             values=Values.save(data, self._folder) if self._folder else None,
@@ -71,7 +72,7 @@ class Reader:
             return []
         data = _on_host(shard.tensor)
         rows = [data] if not self.keeps_values else data if data.ndim > 1 else []
-        return [zlib.crc32(_content(row)) for row in rows]
+        return [xxh3_64_intdigest(_content(row)) for row in rows]
 
 
 def digest_of(plain: object) -> int:

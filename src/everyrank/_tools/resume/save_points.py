@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import shutil
 import time
@@ -10,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+
+from xxhash import xxh3_128_digest
 
 from everyrank._tools.resume.file_events import Action, FileEvent
 from everyrank._tools.resume.outside import files_in
@@ -82,8 +83,4 @@ def distinct_points(points: Path, end: Path) -> Iterator[Point]:
 
 
 def _digest(path: Path) -> object:
-    return (
-        path.readlink()
-        if path.is_symlink()
-        else hashlib.sha1(path.read_bytes(), usedforsecurity=False).digest()
-    )
+    return path.readlink() if path.is_symlink() else xxh3_128_digest(path.read_bytes())

@@ -18,6 +18,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 import torch
+from xxhash import xxh3_64_intdigest
 
 from everyrank._core.compat import torch_training
 from everyrank._rank.inspection.tensors import attribute, tensors_in
@@ -107,9 +108,9 @@ def of_whole(tensor: torch.Tensor) -> int | None:
     if (plain := torch_training.local_tensor(tensor)) is None:
         return None
     if plain.is_cpu and plain.is_contiguous():
-        return zlib.crc32(_bytes(plain))
+        return xxh3_64_intdigest(_bytes(plain))
     with _unseen(plain):
-        return zlib.crc32(_bytes(plain.detach().cpu().contiguous()))
+        return xxh3_64_intdigest(_bytes(plain.detach().cpu().contiguous()))
 
 
 def of_value(value: Any, depth: int = 8) -> int:
