@@ -1,13 +1,17 @@
 """One suite, whose source is the same for every engine."""
 
+import gc
 import os
 import random
 import socket
 import subprocess
 import sys
 import threading
+import weakref
+from gc import collect
 
 import numpy
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -101,3 +105,46 @@ def test_nothing_leaks_into_the_pytest_process():
     everyrank.run(lambda world: os.environ.update(LEAK="1"), 2, env={"FLAVOUR": "plain"})
     assert not {"RANK", "MASTER_ADDR", "MASTER_PORT", "FLAVOUR", "LEAK"} & set(os.environ)
     assert not dist.is_initialized()
+
+
+class Cycle:
+    def __init__(self):
+        self.itself = self
+
+
+MADE_AT_IMPORT = {(engine, rank): Cycle() for engine in ENGINES for rank in range(2)}
+KEPT_SINCE_IMPORT = Cycle()
+
+
+@on_every_engine
+def test_the_collector_frees_what_an_import_made(world, engine):
+    reference = weakref.ref(MADE_AT_IMPORT.pop((engine, world.rank)))
+    collect()
+    assert reference() is None
+
+
+@on_every_engine
+def test_a_search_for_live_objects_finds_what_an_import_made(world, engine):
+    assert any(each is KEPT_SINCE_IMPORT for each in gc.get_objects())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
+@pytest.mark.ranks(1, engine="fork")
+def test_a_leak_shows_in_resident_memory(world):
+    torch.ones(8192)
+    before = psutil.Process().memory_info().rss
+    leaked = [torch.ones(8192) for _ in range(200)]
+    assert psutil.Process().memory_info().rss - before > 0.8 * sum(each.nbytes for each in leaked)
+
+
+@on_every_engine
+@pytest.mark.ranks(3)
+def test_a_store_of_ones_own(world, engine):
+    """The server waits for its clients, and rank 0 for the server."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = gathered(listener.getsockname()[1])[1]
+        serving = {"is_master": True, "master_listen_fd": listener.detach()} if world.rank == 1 else {}
+    store = dist.TCPStore("127.0.0.1", port, 3, **serving)
+    store.set(f"of {world.rank}", str(world.rank))
+    assert int(store.get(f"of {(world.rank + 1) % 3}")) == (world.rank + 1) % 3
+    dist.barrier()

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import gc
 import io
 import logging
 import sys
 from collections.abc import Collection
 from contextlib import suppress
 
-from everyrank._core.system import hidden_modules
+from everyrank._core.system import hidden_modules, inherited_heap
 
 
 def exit_code(leave: SystemExit) -> int:
@@ -23,10 +22,10 @@ def finalise(kept: Collection[str]) -> None:
     """Lets go of all modules but the `kept` and the preloaded, which destroys objects and writes files."""
     logging.shutdown()
     # Before the collector, which may close a file ahead of the buffer that wraps it.
-    for thing in gc.get_objects():
+    for thing in inherited_heap.new_objects():
         if type(thing) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
             with suppress(Exception):
                 thing.flush()
     for name in [name for name in sys.modules if name not in kept and name not in hidden_modules.bundles]:
         del sys.modules[name]
-    gc.collect()
+    inherited_heap.collect_new()

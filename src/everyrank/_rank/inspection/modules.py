@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 from torch import nn
 
 from everyrank._core.compat import torch_modules
+from everyrank._core.system import inherited_heap
 
 WRAPPER = "<wrapper>"
 """The last word in the name of a wrapper, which may hold tensors of its own."""
@@ -49,7 +49,7 @@ def named_tensors(module: nn.Module, path: str = "") -> Iterator[tuple[str, torc
 
 def live(*bases: type) -> list[Any]:
     """This process's objects of these classes."""
-    found = gc.get_objects()
+    found = inherited_heap.new_objects()
     kinds = {kind for kind in set(map(type, found)) if issubclass(kind, bases)}
     return [each for each in found if type(each) in kinds]
 

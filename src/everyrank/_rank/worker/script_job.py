@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import gc
 import multiprocessing
 import os
 import runpy
@@ -13,7 +12,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from everyrank._core.model.outcomes import Stage
-from everyrank._core.system import shutdown
+from everyrank._core.system import inherited_heap, shutdown
 from everyrank._rank import tap
 
 if TYPE_CHECKING:
@@ -64,12 +63,14 @@ def _clear_globals() -> None:
     ours = vars(sys.modules["__main__"])
     # An interpreter would have stopped the daemon threads, which may now miss a name.
     threading.excepthook = lambda _: None
-    for names in [thing for thing in gc.get_objects() if type(thing) is dict and "__builtins__" in thing]:
+    for names in [
+        thing for thing in inherited_heap.new_objects() if type(thing) is dict and "__builtins__" in thing
+    ]:
         if names is not ours and names.get("__name__") == "__main__":
             # The newest first, so that a destructor still finds the imports.
             for name in reversed([name for name in names if not str(name).startswith("__")]):
                 names.pop(name, None)
-            gc.collect()
+            inherited_heap.collect_new()
 
 
 def _wait_for_helpers() -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import itertools
 import sys
 import weakref
@@ -18,7 +17,7 @@ from torch.utils.data import DataLoader, Sampler
 from torch.utils.weak import WeakIdKeyDictionary
 
 from everyrank._core.compat import torch_modules, torch_training
-from everyrank._core.system import frames
+from everyrank._core.system import frames, inherited_heap
 from everyrank._rank.inspection.modules import joined, named_modules, named_tensors, unwrapped
 from everyrank._rank.inspection.tensors import attribute, tensors_in
 from everyrank._tools.parity.shards import shard_of
@@ -61,7 +60,7 @@ class Models:
             self._new.setdefault(called, "")
         if len(self._new_roots()) + len(self._roots) > 1 and self._new_roots():
             # A discarded model is gone in some runs and not in others.
-            gc.collect()
+            inherited_heap.collect_new()
         roots = self._new_roots()
         roots.sort(key=lambda root: all(inner is not called for _, inner in named_modules(root)))
         for root in roots:

@@ -6,7 +6,6 @@ replaces itself with a new interpreter.
 
 from __future__ import annotations
 
-import gc
 import os
 import pickle
 import select
@@ -23,7 +22,7 @@ import pytest
 
 from everyrank import _virtual_gpu
 from everyrank._core.model.virtual_hardware import VirtualHardware
-from everyrank._core.system import framing, hidden_modules, import_log, oscalls
+from everyrank._core.system import framing, hidden_modules, import_log, inherited_heap, oscalls
 from everyrank._core.system.environment_reads import file_of, is_installed
 from everyrank._core.system.frames import is_users_file
 from everyrank._core.system.hidden_modules import Stale
@@ -115,9 +114,10 @@ def _serve(control: socket.socket, plan: _Plan) -> None:
     stamps = _Stamps()
     # A folder's listing changes when pip puts a package into it, or takes one out.
     stamps.add([*filter(is_installed, sys.path), *map(os.path.abspath, _CONFIGURATION)])
+    inherited_heap.thaw_on_request()
     while _preload(plan):
         stamps.add(file_of(hidden_modules.peek(name)) for name in [*sys.modules, *hidden_modules.bundles])
-        gc.freeze()
+        inherited_heap.prepare_for_forks()
         plan.asked = plan.asked or framing.receive(control)
         if changed := stamps.changed():
             print(f"everyrank watch: {changed} has changed, so everything is imported afresh.")

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -58,6 +59,7 @@ def install() -> None:
     for store in (dist.Store, dist.TCPStore, dist.FileStore, dist.PrefixStore):
         for name in vars(store).keys() & {"get", "multi_get", "wait"}:
             _wrap(store, name, _wait_for_keys)
+    _wrap(dist.TCPStore, "__init__", _connect)
     _wrap(torch, "compile", _compile)
     _wrap(*torch_threads.profiler_seam(), _refuse_to_profile)
     _wrap(*torch_threads.loss_parallel_seam(), _own_loss_ops)
@@ -151,6 +153,17 @@ def _poll_future(done: Callable[[Any], bool], future: Any) -> bool:
     if current_rank().with_future and not done(future):
         current_rank().sleep(POLL_SECONDS)
     return done(future)
+
+
+def _connect(connect: Callable[..., None], *arguments: Any, **named: Any) -> None:
+    """A store of the program's own waits in C++ for its server or its clients, which need their turns."""
+    __tracebackhide__ = True
+    helper = ThreadPoolExecutor(1)
+    connecting = helper.submit(connect, *arguments, **named)
+    helper.shutdown(wait=False)
+    while not connecting.done():
+        current_rank().sleep(POLL_SECONDS)
+    connecting.result()
 
 
 def _wait_for_keys(call: Callable[..., Any], store: Any, keys: Any, *timeout: timedelta) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import gc
 import os
 import select
 import signal
@@ -17,7 +16,7 @@ from typing import Any, NoReturn
 
 import psutil
 
-from everyrank._core.system import coverage, framing, oscalls, written_pages
+from everyrank._core.system import coverage, framing, inherited_heap, oscalls, written_pages
 from everyrank._launch.launchers.forkserver import orphans
 from everyrank._launch.launchers.forkserver.hazards import Hazard
 
@@ -81,13 +80,13 @@ def serve_on(
         oscalls.die_with_parent()
         hazards: Sequence[Hazard] = ()
         try:
+            inherited_heap.thaw_on_request()
             warm_up = prepare()
             if warm_up is not None:
                 hazards = warm_up()
                 _forget_exit_handlers()
                 _forget_helpers()
-                # The collector would otherwise touch, and so copy, every inherited object in every rank.
-                gc.freeze()
+                inherited_heap.prepare_for_forks()
         except BaseException as error:
             last_line = traceback.format_exception_only(error)[-1].strip()
             hazards = [Hazard(f"the process that ranks are forked from failed to start ({last_line})")]

@@ -107,6 +107,8 @@ class PatchFinder:
             stays = entry.name not in _TORCHS_REGISTRIES if package == "torch" else name in self.on_demand
             if name and package != "everyrank" and not stays and imports[name] is not imports.get(home):
                 imports[name].patches.append(entry)
+        # A module may keep one of the observer's spies, and with it these copies of the tests' objects.
+        self._before, self._registries = [], []
 
     def _entries(self) -> Iterator[tuple[str, Entry]]:
         for home, owner, name, before in self._registries:
