@@ -37,6 +37,22 @@ def test_a_group_can_go_just_after_ddps_own_calls(again):
     assert everyrank.run(program, 2, timeout=60) == [None, None]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="sets the priority of single threads")
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="it always frees a group with the GIL held")
+@pytest.mark.parametrize("check", ["off", "strict"])
+@pytest.mark.parametrize("again", range(3))
+def test_a_group_can_go_just_after_a_backward_pass(check, again):
+    def program(world):
+        dist.init_process_group("gloo")
+        model = DDP(torch.nn.Linear(3, 1))
+        put_gloo_behind()
+        model(torch.ones(3)).sum().backward()
+        dist.destroy_process_group()
+        del model
+
+    assert everyrank.run(program, 2, init=False, check=check, timeout=60) == [None, None]
+
+
 def test_a_tensor_is_kept_for_as_long_as_torch_has_it():
     tensor = torch.ones(1)
     worker, alive = torch_tensors.native_reference(tensor), weakref.ref(tensor)

@@ -57,6 +57,16 @@ def ddp_seams() -> tuple[tuple[Any, str], tuple[Any, str]]:
     )
 
 
+def free_group_last(ddp: DistributedDataParallel) -> None:
+    """Attributes go in their order, so the reducer would be the last owner of a destroyed group.
+
+    It joins gloo's threads with the GIL held, which one of them may need to drop a backward pass's work.
+    Python's own reference lets go of the GIL first.
+    """
+    attributes = vars(ddp)
+    attributes["process_group"] = attributes.pop("process_group")
+
+
 @uses("torch.optim.lr_scheduler._enable_get_lr_call")
 def scheduler_seam() -> tuple[Any, str]:
     """A scheduler's `step` makes one, with itself as the argument."""

@@ -189,11 +189,16 @@ def in_a_thread(world):
     pool.submit(dist.barrier).exception()
 
 
+def with_one_tensor(world):
+    """A lambda would take a copy of it to each rank."""
+    dist.all_reduce(SHARED)
+
+
 @pytest.mark.parametrize(
     ("body", "words"),
     [
         (in_a_thread, "only the rank's own thread"),
-        (lambda world: dist.all_reduce(sys.modules[__name__].SHARED), "the very same tensor"),
+        (with_one_tensor, "the very same tensor"),
         (
             lambda world: torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1)),
             "torch.compile cannot",

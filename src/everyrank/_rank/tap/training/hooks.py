@@ -164,6 +164,7 @@ def _before_ddp(module: object = None, *args: object, **kwargs: object) -> None:
 
 
 def _after_ddp(_: None, ddp: DistributedDataParallel, parameters: list[torch.Tensor], *args: object) -> None:
+    torch_training.free_group_last(ddp)
     ddp_log.made(ddp, parameters)
     if (own := TrainingObserver.current) is not None:
         _expect_a_model()
