@@ -9,13 +9,12 @@ from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
 
-from everyrank._core.system.environment_reads import namespace
+from everyrank._core.system.environment_reads import is_installed, namespace
 
 new_objects, collect_new = gc.get_objects, gc.collect
 """For our own searches, which leave the inherited objects frozen."""
 _freeze, _unfreeze = gc.freeze, gc.unfreeze
 _OF_ALL_OBJECTS = ("collect", "get_objects", "get_referrers", "freeze", "unfreeze", "get_freeze_count")
-_OLDEST = 2
 _PLUGS = (1 << 16, 1 << 12)
 """Both are below the size from which malloc maps memory instead."""
 _is_frozen = False
@@ -43,8 +42,8 @@ def _thawing(function: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(function)
     def thawing(*arguments: Any, **named: Any) -> Any:
         global _is_frozen
-        only_young = function is collect_new and arguments and arguments[0] != _OLDEST
-        if _is_frozen and not only_young:
+        # A library collects to free memory, as Accelerate does in every run. Thawing would cost it 0.5 s.
+        if _is_frozen and not (function is collect_new and is_installed(sys._getframe(1).f_code.co_filename)):
             _is_frozen = False
             _unfreeze()
         return function(*arguments, **named)
