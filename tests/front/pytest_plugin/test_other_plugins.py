@@ -134,3 +134,15 @@ def test_hypothesis_shows_the_example(run):
 def test_coverage_has_every_ranks_lines(project, run):
     measured = json.loads((project.folder / "coverage.json").read_text())["files"]["library.py"]
     assert measured["missing_lines"] == [LIBRARY.splitlines().index('        return "nobody"') + 1]
+
+
+def test_under_xdist_a_file_that_cannot_be_collected_leaves_the_others_their_ranks(tmp_path):
+    marked = """
+        import pytest, torch.distributed as dist
+
+        @pytest.mark.ranks(2)
+        def test_it():
+            assert not dist.is_initialized() or dist.get_rank() == 0
+    """
+    run = Project(tmp_path, test_marked=marked, test_broken="import nowhere").pytest("-n1", plugins=["xdist"])
+    run.expect("test_it[ranks2]", "failed", "Rank 1 of 2 failed")

@@ -146,8 +146,8 @@ def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, objec
     expected = "everyrank._front.pytest_plugin.items" in sys.modules or _mentions_us(session)
     # A helper may call `run()` all the same, and must not lose a setting such as `strict`.
     idle = not expected and not flags.any_for_ranks(config)
-    aborts = session.testsfailed and not config.option.continue_on_collection_errors
-    if idle or aborts or config.option.collectonly or not session.items:
+    # An error in collection is no reason to be idle: xdist's workers run the other tests all the same.
+    if idle or config.option.collectonly or not session.items:
         return (yield)
     from everyrank._front.pytest_plugin.session import ranks_session
 
