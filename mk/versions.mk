@@ -20,5 +20,5 @@ test-oldest test-newest test-python314: test-%: .envs/%/.versions-ready
 .envs/%/.versions-ready: pyproject.toml
 	test -x $(@D)/bin/python || $(CONDA) create --yes --quiet --prefix $(CURDIR)/$(@D) \
 		--override-channels --channel conda-forge $($*_CONDA) numpy pip
-	$(@D)/bin/python -m pip install --quiet $($*_PIP) $(PLUGINS) check-jsonschema --editable .
+	$(@D)/bin/python -m pip install --quiet $($*_PIP) $(PLUGINS) check-jsonschema markdown-it-py safetensors --editable .
 	touch $@

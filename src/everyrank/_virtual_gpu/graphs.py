@@ -27,8 +27,9 @@ def install() -> None:
     )
     # torch's module makes its class again, on our base.
     module = importlib.reload(torch.cuda.graphs)
-    exported = (name for name in module.__all__ if hasattr(torch.cuda, name))
-    vars(torch.cuda).update({name: getattr(module, name) for name in exported})
+    for name, value in vars(module).items():
+        if getattr(value, "__module__", "") == module.__name__ and hasattr(torch.cuda, name):
+            setattr(torch.cuda, name, value)
 
 
 def is_capturing() -> bool:

@@ -91,7 +91,9 @@ def a_store_written_in_python(world):
         def get(self, key):
             return b"value"
 
-    assert dist.PrefixStore("prefix", Store()).multi_get(["key"]) == [b"value"]
+    # Older torch does not keep it alive.
+    store = Store()
+    assert dist.PrefixStore("prefix", store).multi_get(["key"]) == [b"value"]
 
 
 @pytest.mark.parametrize("program", [keeps_nothing_alive, open_is_still_open, a_store_written_in_python])

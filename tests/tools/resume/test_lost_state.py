@@ -101,6 +101,8 @@ def test_a_lost_count_of_steps():
     ],
 )
 def test_a_correct_trainer_passes(trainer, size, how, capsys):
+    if trainer.wrapper == "fsdp2" and torch.__version__ < "2.7":
+        pytest.skip("FSDP2 does not run on the CPU")
     check(trainer, size)
     assert f"agrees with the unbroken run {how}" in capsys.readouterr().out
 
@@ -143,6 +145,8 @@ def test_the_data_is_still_checked_with_other_masks_and_noise(mistake):
 
 @pytest.mark.parametrize(("wrapper", "size", "again"), [("fsdp2", 2, 3), ("fsdp1", 3, 2), ("zero", 1, 2)])
 def test_a_restart_on_other_ranks_passes(wrapper, size, again, capsys):
+    if "fsdp" in wrapper and torch.__version__ < "2.7":
+        pytest.skip("FSDP2 does not run on the CPU, and FSDP cannot save an empty shard")
     check(Trainer(wrapper=wrapper, random=False), size, again_size=again)
     assert "agrees with the unbroken run within rounding" in capsys.readouterr().out
 
@@ -157,6 +161,8 @@ def test_a_restart_on_other_ranks_passes(wrapper, size, again, capsys):
     ],
 )
 def test_a_mistake_on_other_ranks_is_named(wrapper, mistake, fact):
+    if wrapper == "fsdp2" and torch.__version__ < "2.7":
+        pytest.skip("FSDP2 does not run on the CPU")
     report = failure(Trainer(mistake, wrapper, random=False), 2, again_size=3)
     assert fact in report, report
 

@@ -30,6 +30,13 @@ def storage_key(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata) if tensor.layout is torch.strided else 0
 
 
+@uses("torch.Tensor._fix_weakref", optional=True)
+def own(tensor: torch.Tensor) -> None:
+    """For one that the collector has found. Older torch frees it under us if only C++ had referred to it."""
+    if fix := getattr(torch.Tensor, "_fix_weakref", None):
+        fix(tensor)
+
+
 @uses("torch.Tensor._version")
 def write_count(tensor: torch.Tensor) -> int:
     """Rises with each in-place operation on the tensor or a view of its base."""

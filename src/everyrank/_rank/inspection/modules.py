@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from everyrank._core.compat import torch_modules
+from everyrank._core.compat import torch_modules, torch_tensors
 from everyrank._core.system import inherited_heap
 
 WRAPPER = "<wrapper>"
@@ -51,7 +51,11 @@ def live(*bases: type) -> list[Any]:
     """This process's objects of these classes."""
     found = inherited_heap.new_objects()
     kinds = {kind for kind in set(map(type, found)) if issubclass(kind, bases)}
-    return [each for each in found if type(each) in kinds]
+    found = [each for each in found if type(each) in kinds]
+    for each in found:
+        if issubclass(type(each), torch.Tensor):
+            torch_tensors.own(each)
+    return found
 
 
 class LiveModules:
