@@ -144,7 +144,7 @@ def test_a_store_of_ones_own(world, engine):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = gathered(listener.getsockname()[1])[1]
         serving = {"is_master": True, "master_listen_fd": listener.detach()} if world.rank == 1 else {}
-    store = dist.TCPStore("127.0.0.1", port, 3, **serving)
+    store = dist.TCPStore("127.0.0.1", port, 3, use_libuv=torch.__version__ >= "2.7", **serving)
     store.set(f"of {world.rank}", str(world.rank))
     assert int(store.get(f"of {(world.rank + 1) % 3}")) == (world.rank + 1) % 3
     dist.barrier()

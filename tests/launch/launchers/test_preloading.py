@@ -146,6 +146,29 @@ def test_a_late_part_of_a_library_is_not_called_the_library(tmp_path):
     assert "preloaded more of parted, which" in run.output, run.output
 
 
+def test_what_a_library_has_vendored_cannot_be_imported_without_it(tmp_path):
+    """fsspec tries `backports`, which setuptools vendors. A run that began again would find its own files."""
+    vendor = tmp_path / "site-packages" / "vendor"
+    (vendor / "lent").mkdir(parents=True)
+    (vendor / "lent" / "__init__.py").touch()
+    (vendor / "lent" / "part.py").touch()
+    (vendor.parent / "vendors.py").write_text(
+        SLOW + f"import sys\nsys.path.append({str(vendor)!r})\nimport lent.part"
+    )
+    without = """
+def test_without():
+    with pytest.raises(ModuleNotFoundError):
+        import lent.part
+    import vendors, lent.part
+    assert vendors.lent is lent and vendors.IMPORTED_BY != os.getpid()
+"""
+    project = Project(tmp_path, test_it=HEAD + imports("vendors", [False, True]) + without)
+    project.configure("pythonpath = site-packages")
+    run = project.pytest()
+    run.expect_all_passed(3)
+    assert "begun again" not in run.output
+
+
 def test_the_log_tells_libraries_from_the_users_modules(tmp_path, monkeypatch):
     (tmp_path / "site-packages" / "logged_library").mkdir(parents=True)
     (tmp_path / "site-packages" / "logged_library" / "__init__.py").touch()

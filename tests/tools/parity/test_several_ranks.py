@@ -3,7 +3,7 @@
 import re
 
 import pytest
-import torch.distributed.fsdp  # noqa: F401  The ranks are forked with what this process has imported.
+import torch.distributed.fsdp
 
 from everyrank._front.cli.main import main
 
@@ -66,6 +66,8 @@ def compare(tmp_path, monkeypatch, capsys):
     ],
 )
 def test_two_command_lines(compare, ranks, before, after, status, text):
+    if "fsdp2" in before + after and torch.__version__ < "2.7":
+        pytest.skip("FSDP2 does not run on the CPU")
     found, output = compare(
         "--reference-ranks", str(ranks), "--reference", before, "train.py", *after.split()
     )

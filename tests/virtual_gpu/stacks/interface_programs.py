@@ -24,7 +24,7 @@ REFUSED = re.compile(
         tunableop_\w+ | record_untuned_\w+ | \w+Cublas(Lt)?WorkspaceSize | \w+_benchmark_\w+
         # The allocator's history, checkpoints and raw blocks, and the figures of pinned memory.
         | allocationTraceback | isHistoryEnabled | record_memory_history_legacy | \w*[mM]emoryMetadata\w*
-        | annotateMemory
+        | annotateMemory | (un)?lock_mutex
         | \w+Checkpoint\w+ | checkPoolLiveAllocations | (begin|end)Allocate\w*ToPool | releasePool
         | (get|changeCurrent|cudaHost)Allocator | cudaCachingAllocator_raw_delete | reset\w+HostMemoryStats
     )""",

@@ -1,6 +1,6 @@
 """Programs for one process."""
 
-import os
+import tempfile
 import threading
 
 import torch
@@ -286,7 +286,7 @@ def a_finished_slot_is_written_to_a_file():
     slots = torch.zeros(2, 1500, pin_memory=True)
     finished = slots[0].numpy().data
     slots[1].copy_(torch.ones(1500, device="cuda"), non_blocking=True)
-    with open(os.memfd_create("slot"), "wb", buffering=0) as file:
+    with tempfile.TemporaryFile(buffering=0) as file:
         assert file.write(finished) == 6000
 
 

@@ -148,6 +148,8 @@ class Bundle:
     patches: list[Patch | Entry] = field(default_factory=list)
     effects: list[Callable[[], object]] = field(default_factory=list)
     hidden: bool = False
+    vendored_in: str | None = None
+    """Their folder, if it took another import to put it on sys.path, as setuptools does."""
 
     def objection(self, now: Situation) -> str | None:
         for name in sorted(sys.modules.keys() & [*self.modules, *self.failed]):
@@ -197,6 +199,11 @@ _import: object = None
 
 def holds(name: str) -> bool:
     return name in bundles and bundles[name].hidden and name in bundles[name].modules
+
+
+def would_reveal(name: str) -> bool:
+    """Whether an import gets the hidden module. If it cannot find it, it goes on as in a new process."""
+    return holds(name) and ((folder := bundles[name].vendored_in) is None or folder in sys.path)
 
 
 def peek(name: str) -> Any:
@@ -258,6 +265,6 @@ class ImportLock(bootstrap._ModuleLockManager):  # type: ignore[misc]
     """
 
     def __enter__(self) -> None:
-        if holds(self._name) and self._name not in sys.modules:
+        if would_reveal(self._name) and self._name not in sys.modules:
             reveal(with_needs(bundles[self._name]))
         super().__enter__()

@@ -29,6 +29,19 @@ def replace(owner: Any, name: str, value: object) -> Undo:
     return undo
 
 
+def replace_file_function(owner: Any, name: str, value: object) -> Undo:
+    """For `io` and `os`, whose functions pathlib copies in Python 3.10. `value` must not bind as a method."""
+    accessor = getattr(sys.modules.get("pathlib"), "_NormalAccessor", None)
+    has_copy = getattr(accessor, name, None) is getattr(owner, name)
+    undos = [replace(each, name, value) for each in ([owner, accessor] if has_copy else [owner])]
+
+    def undo() -> None:
+        for each in undos:
+            each()
+
+    return undo
+
+
 def wrap(owner: Any, name: str, around: Callable[[Function], Function]) -> Undo:
     """Replaces a function with `around(function)`, which takes over its name, signature and docstring."""
     original = getattr(owner, name)

@@ -100,7 +100,7 @@ class Overlay:
             with self._inside():
                 return handler(plain, *arguments, *named, **keywords)
 
-        patching.replace(owner, name, _Unbound(diverted, plain))
+        patching.replace_file_function(owner, name, _Unbound(diverted, plain))
         for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
             if plain in able:
                 able.add(getattr(owner, name))

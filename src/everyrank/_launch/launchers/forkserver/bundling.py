@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import os
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from everyrank._core.system import hidden_modules
+from everyrank._core.system.environment_reads import file_of, namespace
 from everyrank._core.system.hidden_modules import Bundle
 from everyrank._launch.launchers.forkserver import borrowings
 from everyrank._launch.launchers.forkserver.observation import Observation
@@ -40,6 +42,7 @@ def bundle(finished: Sequence[Observation], new: Sequence[str], patches: PatchFi
         made.append(one := Bundle(min(group, key=len), next(_order)))
         # Copies lie side by side in memory, where the originals would cost a fork a page each.
         one.modules = {name.encode().decode(): sys.modules[name] for name in own if name in sys.modules}
+        one.vendored_in = _folder_with(one.modules.values(), observed[one.name].lenders)
         one.failed = [name for name in own if name not in sys.modules]
         one.conditions = [condition for name in group for condition in observed[name].conditions()]
         one.conditions += borrowings.unpatched(one, (observed[name].taken for name in group))
@@ -51,6 +54,19 @@ def bundle(finished: Sequence[Observation], new: Sequence[str], patches: PatchFi
     for name, seen in observed.items():
         known[name].needs |= {known[other] for other in seen.needs if other in known} - {known[name]}
     return made
+
+
+def _folder_with(modules: Collection[object], folders: Iterable[str]) -> str | None:
+    """The one of `folders` in which they all have their top-level package."""
+    for folder in folders:
+        inside = [
+            file.startswith(os.path.join(folder, namespace(module).get("__name__", "").partition(".")[0]))
+            for module in modules
+            if (file := file_of(module))
+        ]
+        if inside and all(inside):
+            return folder
+    return None
 
 
 def _cycles(needs: Mapping[str, set[str]]) -> Iterable[list[str]]:

@@ -191,9 +191,11 @@ class ImportObserver:
         environ = vars(os)["_Environ"]
         undo(patching.wrap(environ, "__getitem__", self._around_read))
         undo(patching.wrap(environ, "__iter__", self._around_copy))
-        undo(patching.replace(os, "getcwd", _Spy(os.getcwd, partial(self._asks_directory, os.getcwd()))))
+        spy = _Spy(os.getcwd, partial(self._asks_directory, os.getcwd()))
+        undo(patching.replace_file_function(os, "getcwd", spy))
         for owner, name in ((builtins, "open"), (io, "open"), *((os, name) for name in _FILE_FUNCTIONS)):
-            undo(patching.replace(owner, name, _Spy(getattr(owner, name), partial(self._looks_at, name))))
+            spy = _Spy(getattr(owner, name), partial(self._looks_at, name))
+            undo(patching.replace_file_function(owner, name, spy))
         argv = _Arguments(sys.argv)
         argv.tell = lambda: self._asks(conditions.arguments, tuple(argv.copy()))
         undo(patching.replace(sys, "argv", argv))
@@ -218,7 +220,7 @@ class ImportObserver:
             if name in sys.modules:
                 return original(name, import_)
             self._take_output()
-            if hidden_modules.holds(name):
+            if hidden_modules.would_reveal(name):
                 # What it does is on its own record already.
                 self._stack = []
             else:

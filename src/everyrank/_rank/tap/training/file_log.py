@@ -127,10 +127,9 @@ class _Open:
 def patch_open(opened: Callable[..., object]) -> None:
     """An audit hook would see more, but it slows every `id()` and every look at a frame."""
     ours = _Open(io.open, opened)
-    # In Python 3.10, pathlib has an `open` of its own.
-    for home in (builtins, io, getattr(sys.modules.get("pathlib"), "_NormalAccessor", None)):
-        if getattr(home, "open", None) is ours._original:
-            patching.replace(home, "open", ours)
+    for home in (builtins, io):
+        if home.open is ours._original:
+            patching.replace_file_function(home, "open", ours)
 
 
 def other_waits() -> list[tuple[Any, str]]:
