@@ -86,3 +86,16 @@ def test_unwritten_integers_add_nothing(world):
             sizes[:3] = torch.tensor([3, 0x0B0B0B0B, 7])
         dist.all_reduce(sizes)
         assert sizes[:5].tolist() == [3, 0x0B0B0B0B, 7, 0, 0]
+
+
+@pytest.mark.ranks(2, virtual_gpus=2, init=False)
+def test_groups_that_share_their_options_keep_their_members(world):
+    torch.cuda.set_device(world.rank)
+    dist.init_process_group("nccl")
+    options = dist.ProcessGroupNCCL.Options()
+    both = dist.new_group([0, 1], pg_options=options)
+    for rank in range(2):
+        dist.new_group([rank], pg_options=options)
+    x = torch.ones(1, device="cuda")
+    dist.all_reduce(x, group=both)
+    assert x.item() == 2

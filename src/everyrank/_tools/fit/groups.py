@@ -35,7 +35,7 @@ def install(cast: Cast, ledger: Ledger, allowance: Allowance, need: Callable[[Ca
     class HollowGroup(NcclGroup):
         def __init__(self, store: dist.Store, rank: int, size: int, options: Options) -> None:
             super().__init__(store, rank, size, options)
-            self._members = Members(cast, list(options.global_ranks_in_group or range(size)), rank)
+            self._members = Members(cast, self._world_ranks, rank)
 
         def _new_communicator(self, ranks: Sequence[int], device: int, pair: bool) -> Communicator:
             if len(ranks) > 1:

@@ -49,7 +49,10 @@ class NcclGroup:
         self._store = store
         self._rank = rank
         self._size = size
+        # torch writes these into the options again for each further group that is given them.
         self._timeout: timedelta = options._timeout
+        self._name = options.group_name
+        self._world_ranks = [*map(int, options.global_ranks_in_group or range(size))]
         self._planner = Planner(rank, size)
         self._bound: int | None = None
         self._batch: _Batch | None = None
@@ -154,8 +157,7 @@ class NcclGroup:
         queue.abort(self.communicators.values())
 
     def _world_rank(self, rank: int | None = None) -> int:
-        rank, ranks = self._rank if rank is None else rank, self.options.global_ranks_in_group
-        return int(ranks[rank]) if ranks else rank
+        return self._world_ranks[self._rank if rank is None else rank]
 
     def _communicator(self, device: int, peer: int | None = None, choice: str = "") -> Communicator:
         key = device if peer is None else frozenset((self._rank, peer))
@@ -225,7 +227,7 @@ class NcclGroup:
         timeout, self._extension = self._timeout + self._extension, timedelta()
         carry = functools.partial(communicator.carry, plan.sends, plan.receives, plan.reductions, timeout)
         checked = _inputs(plan) if self._checks_for_nan else []
-        entry = flight_recorder.record(name, self.options.group_name, self._count, plan)
+        entry = flight_recorder.record(name, self._name, self._count, plan)
 
         def run() -> None:
             entry["state"] = "started"
