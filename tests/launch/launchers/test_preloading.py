@@ -169,6 +169,35 @@ def test_without():
     assert "begun again" not in run.output
 
 
+def test_a_restart_that_cannot_be_forked_gets_its_folder_as_the_stop_left_it(tmp_path):
+    resumes = """
+import builtins, torch, everyrank
+
+def train(world, folder):
+    torch.manual_seed(0)
+    model, done = torch.nn.Linear(2, 1), 0
+    if (folder / "last.pt").exists():
+        done, weights = torch.load(folder / "last.pt")
+        model.load_state_dict(weights)
+        (folder / "restarted").mkdir()
+        plain = builtins.__import__
+        builtins.__import__ = lambda *arguments, **keywords: plain(*arguments, **keywords)
+        from torch.distributed import fsdp
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for step in range(done, 4):
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        torch.save((step + 1, model.state_dict()), folder / "last.pt")
+
+def test_resumes():
+    everyrank.assert_resumes(train, 1)
+"""
+    run = Project(tmp_path, test_it=resumes).pytest()
+    run.expect_all_passed(1)
+    assert "begun again on the spawn engine, because the program has replaced __import__" in run.output
+
+
 def test_the_log_tells_libraries_from_the_users_modules(tmp_path, monkeypatch):
     (tmp_path / "site-packages" / "logged_library").mkdir(parents=True)
     (tmp_path / "site-packages" / "logged_library" / "__init__.py").touch()

@@ -72,10 +72,10 @@ def assert_resumes(
 def launcher(name: str) -> Launch:
     """All runs have one name, from which the ranks' seeds derive."""
 
-    def launch(job: Job, spec: WorldSpec, title: str) -> WorldError | None:
+    def launch(job: Job, spec: WorldSpec, title: str, renew: Callable[[], Job]) -> WorldError | None:
         __tracebackhide__ = True
         print(f"everyrank: {title}", file=sys.stderr, flush=True)
-        verdict = run_job(job, spec, name)
+        verdict = run_job(job, spec, name, renew=renew)
         failure = None if verdict.status is Status.PASSED else error_of(verdict)
         if failure is None or isinstance(failure, WorldError):
             return failure

@@ -63,7 +63,14 @@ def run(
     return [outcome.result for outcome in verdict.outcomes]
 
 
-def run_job(job: Job, spec: WorldSpec, name: str, *, explain_interrupt: bool = False) -> Verdict:
+def run_job(
+    job: Job,
+    spec: WorldSpec,
+    name: str,
+    *,
+    explain_interrupt: bool = False,
+    renew: Callable[[], Job] | None = None,
+) -> Verdict:
     """Runs it with the output passed on and the warnings issued. Raises only if the machine cannot run it."""
     __tracebackhide__ = True
     with errors.own_faults():
@@ -72,9 +79,8 @@ def run_job(job: Job, spec: WorldSpec, name: str, *, explain_interrupt: bool = F
         raise errors.UsageError(required(lack)) if spec.require else errors.WorldSkipped(lack)
     here = run_context.current()
     echo = (lambda text: print(text, end="", flush=True)), (lambda text: print(text, end="", file=sys.stderr))
-    verdict = here.runner.run(
-        job, spec, name, replace(here.listener(), echo=echo, explain_interrupt=explain_interrupt)
-    )
+    listener = replace(here.listener(), echo=echo, explain_interrupt=explain_interrupt)
+    verdict = here.runner.run(job, spec, name, listener, renew=renew)
     if verdict.status is Status.PASSED:
         for finding in verdict.findings:
             warnings.warn(errors.FindingWarning(finding), stacklevel=3)

@@ -7,9 +7,10 @@ import itertools
 import os
 import shutil
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from everyrank._core.model.errors import UsageError, WorldError
 from everyrank._core.model.names import counted
@@ -25,8 +26,8 @@ from everyrank._tools.resume.watched_job import Stop, WatchedJob
 
 Program = Callable[[Path], Job]
 """It is given the folder for its checkpoints."""
-Launch = Callable[[Job, WorldSpec, str], WorldError | None]
-"""Runs a job, which the text describes, and returns its failure."""
+Launch = Callable[[Job, WorldSpec, str, Callable[[], Job]], WorldError | None]
+"""Runs a job, which the text describes, and returns its failure. It calls the function to begin again."""
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,24 @@ class _Ended(NamedTuple):
     failure: WorldError | None
 
 
+class _CannotFork(BaseException):
+    """A run was given up midway. Its folder is no longer as it was, so it cannot just begin again."""
+
+
+def _give_up() -> NoReturn:
+    raise _CannotFork
+
+
 def try_resuming(plan: Plan, launch: Launch) -> Result:
     """Raises a `UsageError` if nothing could be compared, and a `WorldError` if a run fails unstopped."""
+    __tracebackhide__ = True
+    with suppress(_CannotFork):
+        return _try_in_a_new_folder(plan, launch)
+    spec, again_spec = (replace(each, engine="spawn") for each in (plan.spec, plan.again_spec))
+    return _try_in_a_new_folder(replace(plan, spec=spec, again_spec=again_spec), launch)
+
+
+def _try_in_a_new_folder(plan: Plan, launch: Launch) -> Result:
     __tracebackhide__ = True
     with capture_folder(lambda name: outside.put_back(Path(name, "ours/notes"), remove_new=False)) as name:
         root = Path(os.path.realpath(name))
@@ -115,7 +132,7 @@ class _Trial:
         job = WatchedJob(program(folder), folder, self._root / "ours" / name, keeps_values, stop, perturbed)
         folder.mkdir(exist_ok=True)
         job.points.mkdir(parents=True)
-        failure = self._launch(job, spec, title)
+        failure = self._launch(job, spec, title, _give_up)
         if job.refusal.exists():
             self.was_refused = True
             raise UsageError(
