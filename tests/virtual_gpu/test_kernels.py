@@ -39,6 +39,8 @@ def test_every_operator_gives_in_a_replay_what_it_gives_at_once():
     for op in op_db:
         if any(word in op.name for word in ("empty", "resize", "sparse", "jiterator")):
             continue
+        if op.name == "linalg.ldl_solve" and torch.__version__ < "2.7":
+            continue  # Its capture corrupts the heap.
         try:
             sample = next(
                 each for each in op.sample_inputs("cuda", torch.float32) if tensors(each.input)[0].numel() > 1

@@ -120,6 +120,8 @@ def peaks_of(program, world):
 
 
 def computed_and_predicted(program, size):
+    if program in (fsdp2_with_tensor_parallelism_and_checkpointing, pipeline) and torch.__version__ < "2.7":
+        pytest.skip("this torch refuses the first, and its pipeline does not wait for FSDP's stream")
     computed = everyrank.run(
         functools.partial(peaks_of, program), size, virtual_gpus=2, nodes=size // 2, ignore="advice"
     )

@@ -16,6 +16,7 @@ from everyrank._virtual_gpu.attention.arithmetic import Settings
 from everyrank._virtual_gpu.operators import kernel
 from everyrank._virtual_gpu.refusals import refusing
 
+_SINCE_2_7 = torch.__version__ >= "2.7"
 _HALVES = (torch.float16, torch.bfloat16)
 
 # These two launch the kernels, on tensors that are [batch, head, position, width].
@@ -208,7 +209,8 @@ def _flash_into(
     if debug or options.get("alibi_slopes") is not None:
         refusing("Flash attention with ALiBi or a debug mask")()
     logsumexp = query.new_empty(_unpacked(query).shape[:3], dtype=torch.float32)
-    state = _new_seed(query, dropout, 2).view(torch.uint64)
+    # Before torch 2.7 the seed and the offset are two scalars.
+    state = _new_seed(query, dropout, 2).view(torch.uint64) if _SINCE_2_7 else _new_seed(query, dropout)
     _attend(
         *(_flash_settings(dropout, causal, options), state, _unpacked(output), logsumexp),
         # The kernel is launched for whole blocks of queries.

@@ -120,6 +120,10 @@ def no_group(module: str, _: Situation) -> str | None:
     return LOOKS_AT_GROUP.format(module) if in_group() else None
 
 
+_WRITTEN_ANEW = {"_remote_module_non_scriptable"}
+"""Older torch writes the same module to a temporary folder in each process."""
+
+
 def places(
     found: Mapping[str, str | None], path: tuple[str, ...], lenders: Mapping[str, str], now: Situation
 ) -> str | None:
@@ -128,7 +132,7 @@ def places(
     `lenders` has the folders that outer imports had added, which a fork adds only after this one.
     """
     lent = [folder for folder, lender in lenders.items() if now.brings(lender)]
-    for name in found.keys() & now.unsettled_names(path):
+    for name in (found.keys() & now.unsettled_names(path)) - _WRITTEN_ANEW:
         search = [*(one for one in lent if one == path[0]), *sys.path, *lent]
         origin = getattr(PathFinder.find_spec(name, search), "origin", None)
         if origin != found[name]:
