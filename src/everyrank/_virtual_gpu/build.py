@@ -96,8 +96,9 @@ def _build(objects: dict[Path, Path], library: Path, tell: Callable[[str], objec
         python_headers,
     ):
         flags += ["-isystem", str(headers)]
-    # conda keeps pybind11, which a wheel of torch includes, among the environment's headers.
-    flags += ["-idirafter", os.path.join(sys.base_prefix, "include")]
+    # conda keeps pybind11, and torch's own headers, among those of the environment.
+    for folder in ("include", "include/torch/csrc/api/include"):
+        flags += ["-idirafter", os.path.join(sys.base_prefix, folder)]
 
     missing = {target: [*compiler, *flags, "-c", str(source)] for source, target in objects.items()}
     missing = {target: command for target, command in missing.items() if not cache.is_whole(target)}
