@@ -172,6 +172,7 @@ def test_without():
 def test_a_restart_that_cannot_be_forked_gets_its_folder_as_the_stop_left_it(tmp_path):
     resumes = """
 import builtins, torch, everyrank
+from everyrank._core.system import hidden_modules
 
 def train(world, folder):
     torch.manual_seed(0)
@@ -182,7 +183,7 @@ def train(world, folder):
         (folder / "restarted").mkdir()
         plain = builtins.__import__
         builtins.__import__ = lambda *arguments, **keywords: plain(*arguments, **keywords)
-        from torch.distributed import fsdp
+        __import__(next(filter(hidden_modules.holds, hidden_modules.bundles), "os"))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for step in range(done, 4):
         model(torch.ones(2)).sum().backward()

@@ -30,10 +30,12 @@ def replace(owner: Any, name: str, value: object) -> Undo:
 
 
 def replace_file_function(owner: Any, name: str, value: object) -> Undo:
-    """For `io` and `os`, whose functions pathlib copies in Python 3.10. `value` must not bind as a method."""
-    accessor = getattr(sys.modules.get("pathlib"), "_NormalAccessor", None)
-    has_copy = getattr(accessor, name, None) is getattr(owner, name)
-    undos = [replace(each, name, value) for each in ([owner, accessor] if has_copy else [owner])]
+    """For `io` and `os`, and the copies that pathlib uses. `value` must not bind as a method."""
+    plain = getattr(owner, name)
+    # Those of Python 3.10 and 3.13.
+    copiers = (("pathlib", "_NormalAccessor"), ("glob", "_StringGlobber"))
+    homes = [owner, *(getattr(sys.modules.get(module), copier, None) for module, copier in copiers)]
+    undos = [replace(home, name, value) for home in homes if getattr(home, name, None) is plain]
 
     def undo() -> None:
         for each in undos:
