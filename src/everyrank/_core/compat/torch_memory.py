@@ -109,4 +109,6 @@ def sharded_checkpoint_seams(package: Any) -> tuple[tuple[Any, str], tuple[Any, 
 
 def members_of_new_group(caller: FrameType) -> list[int]:
     """For the caller of a backend's constructor. It is empty for the default group."""
-    return list(caller.f_locals.get("global_ranks_in_group") or ())
+    names = caller.f_locals
+    # From torch 2.14 the caller is a function that makes only this backend.
+    return list(names.get("global_ranks_in_group") or getattr(names.get("opts"), "global_ranks_in_group", ()))

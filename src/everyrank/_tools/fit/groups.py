@@ -66,7 +66,7 @@ def _gloo_class() -> type:
     backend: Any = dist.ProcessGroupNCCL
 
     class Making(type):
-        def __call__(cls, store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+        def __call__(cls, store: dist.Store, rank: int, size: int, timeout: timedelta, **_: Any) -> Any:
             options = _GlooOptions()
             options._timeout = timeout  # noqa: SLF001
             options.members = torch_memory.members_of_new_group(sys._getframe(1))
