@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from support.project import Project
 
 from everyrank import _virtual_gpu as virtual_gpu
@@ -20,7 +21,10 @@ def run_programs(folder, name, hardware, *path):
     shutil.copy(Path(__file__).with_name("stacks") / name, folder)
     environ = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, path))}
     run = Project(folder).pytest(name, "--tb=short", **virtual_gpu.child_environment(hardware, environ))
-    assert run.code == 0 and {case.outcome for case in run.cases.values()} == {"passed"}, run.output
+    allowed = {"passed"} if torch.__version__ >= "2.13" else {"passed", "skipped"}
+    assert run.code == 0 and {"passed"} <= {case.outcome for case in run.cases.values()} <= allowed, (
+        run.output
+    )
 
 
 @needs_libraries

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 
+import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -35,3 +36,17 @@ def test_tensors_are_found_with_no_call_of_the_users_code():
     batch = hostile[collections.UserDict](a=hostile[list]([1, x]), b=hostile[dict](c=(x,)), loop=loop)
     value = dataclasses.make_dataclass("Output", ["batch"], slots=True)(batch)
     assert [path for path, _ in tensors_in(value, "out")] == ["out.batch.a.1", "out.batch.b.c.0"]
+
+
+@pytest.mark.ranks(2, check="off")
+def test_the_search_for_tensors_survives_those_that_gloo_is_freeing():
+    from everyrank._rank.inspection.modules import live
+
+    kept = torch.ones(4)
+    for _ in range(20):
+        torch.distributed.all_reduce(torch.ones(4), async_op=True)
+        sizes = {
+            id(each): each.untyped_storage().nbytes() for each in live(torch.Tensor) if not each.is_sparse
+        }
+        assert sizes[id(kept)] == 16
+    torch.distributed.barrier()

@@ -30,11 +30,19 @@ def storage_key(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata) if tensor.layout is torch.strided else 0
 
 
-@uses("torch.Tensor._fix_weakref", optional=True)
-def own(tensor: torch.Tensor) -> None:
-    """For one that the collector has found. Older torch frees it under us if only C++ had referred to it."""
-    if fix := getattr(torch.Tensor, "_fix_weakref", None):
-        fix(tensor)
+@uses("torch.Tensor._use_count", "torch.Tensor._fix_weakref", optional=True)
+def claim(tensor: torch.Tensor) -> bool:
+    """For one that the collector has found, which older torch frees under us if only C++ refers to it.
+
+    False if that has begun, in a thread of gloo's. No lock keeps it from beginning between our two calls.
+    """
+    methods: Any = torch.Tensor
+    if not hasattr(methods, "_fix_weakref"):
+        return True
+    with plain_tensors():
+        if is_alive := bool(methods._use_count(tensor)):
+            methods._fix_weakref(tensor)
+    return is_alive
 
 
 @uses("torch.Tensor._version")

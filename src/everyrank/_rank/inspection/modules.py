@@ -52,10 +52,7 @@ def live(*bases: type) -> list[Any]:
     found = inherited_heap.new_objects()
     kinds = {kind for kind in set(map(type, found)) if issubclass(kind, bases)}
     found = [each for each in found if type(each) in kinds]
-    for each in found:
-        if issubclass(type(each), torch.Tensor):
-            torch_tensors.own(each)
-    return found
+    return [each for each in found if not issubclass(type(each), torch.Tensor) or torch_tensors.claim(each)]
 
 
 class LiveModules:
