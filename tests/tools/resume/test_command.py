@@ -94,11 +94,13 @@ def test_first_must_only_stop_it(resume):
     assert "with --first already differs from the unbroken run in the learning rate schedule" in output
 
 
-def test_a_run_that_stops_repeating_late_is_told_that(resume):
-    changes = """
+@pytest.mark.parametrize("scale", [1, 1e-8])
+def test_a_run_that_stops_repeating_late_is_told_that(resume, scale):
+    """A small difference must not be taken for rounding, though the run that measures that has one too."""
+    changes = f"""
         def each_step():
             if step == 4:
-                model.module.bias.grad += int.from_bytes(os.urandom(3), "big")
+                model.module.bias.grad += {scale} * int.from_bytes(os.urandom(3), "big")
     """
     status, output = resume(*USUAL, changes=changes)
     assert (status, "does not repeat itself even unbroken" in output) == (2, True), output

@@ -158,6 +158,11 @@ class _Trial:
         shutil.rmtree(job.folder, ignore_errors=True)
         return run
 
+    @functools.cached_property
+    def _unbroken_again(self) -> Run:
+        __tracebackhide__ = True
+        return self._run_unbroken("the unbroken run again")
+
     def _run_perturbed(self, step: int, fraction: float) -> Run:
         return self._run_unbroken("a run that measures what rounding explains", (step - 1, fraction))
 
@@ -204,7 +209,7 @@ class _Trial:
             [f"{explanation.nouns(comparison.lost)}:", *explanation.first_difference(comparison)]
         )
         if by_itself:
-            self._require_repeat(self._run_unbroken("the unbroken run again"))
+            self._require_repeat(self._unbroken_again)
             raise UsageError(
                 f"Before it stops, the run with --first already differs from the unbroken run in {what}\n"
                 "Those arguments must only stop it. Does a schedule depend on the number of steps?"
@@ -231,8 +236,10 @@ class _Trial:
                 False, "\n".join(["The restart began again from step 0, so it has not resumed.", *places])
             )
         comparison = compare(wanted, found, start, self._left_out, self._perturbed)
-        if comparison.noisy_at is not None or self._may_be_chance(comparison, stopped):
-            self._require_repeat(self._run_unbroken("the unbroken run again"))
+        # A perturbed run measures rounding only in a program that repeats itself. Else it measures chance.
+        has_measured = self._perturbed.cache_info().currsize > 0 and not comparison.lost
+        if has_measured or comparison.noisy_at is not None or self._may_be_chance(comparison, stopped):
+            self._require_repeat(self._unbroken_again)
         # An epoch that starts over has more steps left.
         if not comparison.lost and (not comparison.miscounted or "data" in self._left_out.words):
             return Result(True, explanation.explain_success(comparison, stopped))
