@@ -3,7 +3,7 @@
 import re
 
 import pytest
-import torch.distributed.fsdp
+import torch.distributed.fsdp  # The ranks are forked with what this process has imported.
 
 from everyrank._front.cli.main import main
 

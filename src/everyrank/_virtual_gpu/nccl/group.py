@@ -115,7 +115,7 @@ class NcclGroup:
         # torch may hand back only the fields that all backends have.
         options = copy.copy(given if isinstance(given, Options) else self.options)
         options._timeout, options.group_name = given._timeout, given.group_name
-        options.global_ranks_in_group = [self._world_rank(rank) for rank in ranks]
+        options.global_ranks_in_group = [self._world_ranks[rank] for rank in ranks]
         options.split_from = None
         child = native.checker().ProcessGroupNCCL(store, ranks.index(self._rank), len(ranks), options)
         used = (communicator.device for communicator in self.communicators.values())
@@ -156,8 +156,8 @@ class NcclGroup:
         self._closed = "it was aborted"
         queue.abort(self.communicators.values())
 
-    def _world_rank(self, rank: int | None = None) -> int:
-        return self._world_ranks[self._rank if rank is None else rank]
+    def _world_rank(self) -> int:
+        return self._world_ranks[self._rank]
 
     def _communicator(self, device: int, peer: int | None = None, choice: str = "") -> Communicator:
         key = device if peer is None else frozenset((self._rank, peer))
